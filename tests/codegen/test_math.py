@@ -8,8 +8,8 @@ from support import assert_matches_interpreter, assert_matches_jax, plan_of
 
 import insitu
 from benchmarks.accuracy import SUBJECTS, TYPES, WIDE, module, samples, ulps, worst_error
-from insitu.codegen.function import Unit
 from insitu.codegen.math import MAX_INLINED
+from insitu.codegen.unit import Unit
 from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording

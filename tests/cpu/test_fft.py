@@ -6,7 +6,7 @@ import pytest
 from support import assert_matches_jax, plan_of, random_arguments
 
 import insitu
-from insitu.codegen.function import Unit
+from insitu.codegen.unit import Unit
 from insitu.cpu import launch
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target

@@ -9,7 +9,7 @@ from jax import lax
 from support import assert_matches_interpreter, hlo_of, plan_of
 
 import insitu
-from insitu.codegen.function import Unit
+from insitu.codegen.unit import Unit
 from insitu.cpu import backend, launch, native, parts
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording

@@ -21,7 +21,7 @@ from support import (
 )
 
 import insitu
-from insitu.codegen.function import Unit
+from insitu.codegen.unit import Unit
 from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording

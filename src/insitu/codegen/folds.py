@@ -15,6 +15,7 @@ from insitu.codegen.movement import all_of, undilate
 from insitu.codegen.values import Value
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.indexing import dot_sides
+from insitu.hlo.ir import reachable
 from insitu.hlo.shape import PRED, Dims, other_axes, row_major_strides
 
 if TYPE_CHECKING:
@@ -155,13 +156,8 @@ def reduce_together(
 
 def _computed(inputs: Sequence[Instruction], e: Elements) -> set[Instruction]:
     """The instructions on arrays that the inputs are made by."""
-    found, pending = set[Instruction](), list(inputs)
-    while pending:
-        inst = pending.pop()
-        if inst not in found and inst not in e.sources and inst.shape.size != 1:
-            found.add(inst)
-            pending += inst.operands
-    return found
+    given = {x for x in reachable(inputs, e.sources) if x in e.sources or x.shape.size == 1}
+    return reachable(inputs, given) - given
 
 
 def _reduce_window(e: Elements, inst: Instruction, index: Index) -> list[Value]:

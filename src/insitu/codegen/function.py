@@ -1,72 +1,24 @@
-"""Writes LLVM IR as text, with structured control flow.
+"""Writes one LLVM function as text, with structured control flow.
 
 A pure instruction is emitted once, outside every loop that it does not depend on. With that and
 explicit vectors, LLVM's optimiser has little left to do, and it is most of the compile time.
-No name from the user's module ever reaches the text.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, RARELY_TRUE, Operand, Value, constant_text, llvm_type
-from insitu.hlo.shape import PRED, S32, S64, U8, Array, DType
+from insitu.hlo.shape import PRED, S32, S64, U8, DType
 
 Values = Sequence[Value]
 ASSUMED_TRIPS = 8
-
-
-class Unit:
-    """An LLVM module."""
-
-    def __init__(self, target: Target) -> None:
-        self.target, self.header = target, f'target triple = "{target.triple}"'
-        self.declarations: dict[str, str] = {}
-        self.definitions: list[str] = []
-        self.stack_depths: dict[str, int] = {}  # the stack of each function and those it calls
-        self.stack_bytes = self.worker_stack_bytes = 0  # the deepest, of any and of a task
-        self.helpers: dict[str, Function] = {}  # defined only once something defined calls them
-        self.drafts: dict[Hashable, Any] = {}  # what emitters chose, for equal work that follows
-        self._defined_helpers: set[str] = set()
-        self._names: dict[str, str] = {}
-
-    def define(self, f: Function, name: str | None = None, prefix: str = "") -> str:
-        """Add a function and return its name. Unnamed ones are internal, and equal ones merge."""
-        text = f.text()
-        if name is None and text in self._names:
-            return self._names[text]
-        if name is None:
-            name = self._names[text] = f"f{len(self._names)}"
-            prefix = f"internal {prefix}"
-        self.declarations[name] = ""
-        self.definitions.append(f"define {prefix} {f.return_type} @{name}{text}")
-        self.stack_depths[name] = f.stack_bytes + f.callee_stack_bytes
-        self.stack_bytes = max(self.stack_bytes, self.stack_depths[name])
-        for helper in f.helpers:
-            if helper not in self._defined_helpers:
-                self._defined_helpers.add(helper)
-                self.define(self.helpers[helper], helper, "internal")
-        return name
-
-    def table(self, array: Array) -> str:
-        """The name of a global that holds this array."""
-        data = array.tobytes()
-        text = f'[{len(data)} x i8] c"' + "".join(f"\\{byte:02x}" for byte in data) + '", align 64'
-        if text not in self._names:
-            self._names[text] = f"t{len(self._names)}"
-            self.definitions.append(f"@{self._names[text]} = internal constant {text}")
-        return self._names[text]
-
-    def text(self) -> str:
-        return "\n".join(
-            [self.header, *filter(None, self.declarations.values()), *self.definitions]
-        )
 
 
 @dataclass(eq=False)

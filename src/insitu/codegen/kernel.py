@@ -17,6 +17,7 @@ from insitu.codegen.movement import window_index, window_parts
 from insitu.codegen.values import Value
 from insitu.hlo import Instruction
 from insitu.hlo.indexing import scatter_operands, windows_of
+from insitu.hlo.ir import reachable
 from insitu.hlo.shape import PRED, S64, U64, Dims
 
 Outputs = dict[Instruction, Memory]
@@ -33,11 +34,7 @@ def iteration_dims(root: Instruction) -> Dims:
 
 def row_reductions(root: Instruction) -> list[Instruction]:
     """Those of a kernel with several results. It visits one of their rows at each index."""
-    found = list(root.operands) if root.opcode == "tuple" else []
-    seen = set(found)
-    for inst in found:
-        found += [x for x in dict.fromkeys(inst.operands) if x not in seen]
-        seen.update(inst.operands)
+    found = reachable(root.operands if root.opcode == "tuple" else [])
     return [inst for inst in found if inst.opcode == "reduce"]
 
 

@@ -11,7 +11,8 @@ from insitu.analysis.registers import is_small
 from insitu.callouts import Callout, Host, is_callout
 from insitu.callouts.host import PythonCall
 from insitu.callouts.native import NativeCall
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import Value
 from insitu.cpu.support import calls
 from insitu.cpu.support.system import update_atomically

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Operand, Value
 from insitu.collectives.link import Link
 from insitu.collectives.world import world_of

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
 from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support import RUN_TASKS, thread_count
 from insitu.hlo import Instruction

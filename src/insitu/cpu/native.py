@@ -11,8 +11,9 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from insitu.cache import cached
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
 from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import Value
 
 _IMPLIED_CALLS = 32  # such as memcpy, which LLVM calls by itself

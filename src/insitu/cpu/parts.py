@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
 from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.cpu import native
 
 MIN_PART_LINES = 400  # Each part costs LLVM as much as some 50 lines before it starts.

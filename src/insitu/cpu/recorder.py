@@ -12,8 +12,9 @@ from functools import partial
 from insitu.callouts import Callout, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.addresses import Addresses
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
 from insitu.codegen.region import emit_region
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.collectives.link import Link
 from insitu.cpu import bulk

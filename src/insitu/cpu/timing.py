@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support.system import now
 from insitu.hlo.shape import S64, Array

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from insitu.codegen.addresses import Addresses
-from insitu.codegen.function import Unit
 from insitu.codegen.index import Affine
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cuda.commands import Handle, Launch
 from insitu.cuda.layout import Layout, Place

@@ -8,8 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from insitu.codegen.function import Unit
 from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.cuda.device import MISSING_EXTRA
 from insitu.errors import Error
 

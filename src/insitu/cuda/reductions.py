@@ -16,10 +16,11 @@ from itertools import accumulate
 from insitu.codegen.combiner import Combiner
 from insitu.codegen.elemental import Elements, Source
 from insitu.codegen.folds import Term, fold
-from insitu.codegen.function import Unit, Values
+from insitu.codegen.function import Values
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.kernel import emit_at, iteration_dims
 from insitu.codegen.memory import Memory
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cuda.fusions import bind, in_step_with, loop_task
 from insitu.cuda.ptx import TARGET

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from insitu.codegen.addresses import Addresses
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
 from insitu.codegen.index import Affine
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value, integer_like
 from insitu.hlo.ops import FUNCTION_COST
 from insitu.hlo.shape import PRED, S32, S64, U32, U64, DType

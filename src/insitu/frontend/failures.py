@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import jax
 
 from insitu.cache import once
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER
 from insitu.cpu import native
 from insitu.cpu.support import python

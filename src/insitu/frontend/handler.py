@@ -8,7 +8,8 @@ from functools import cache
 import jax
 
 from insitu.cache import once
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend, CpuCommandBuffer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -143,16 +143,18 @@ def callees_first(top: Computation) -> list[Computation]:
     return order
 
 
-def reachable(roots: Iterable[Instruction]) -> set[Instruction]:
-    """The roots and everything that they take as an operand, directly or not."""
-    found = set(roots)
-    stack = list(found)
-    while stack:
-        for operand in stack.pop().operands:
+def reachable(
+    roots: Iterable[Instruction], leaves: Container[Instruction] = ()
+) -> KeysView[Instruction]:
+    """The roots and what they are made from, up to and with the leaves. Nearer ones come first."""
+    found = dict.fromkeys(roots)
+    queue = list(found)
+    for inst in queue:
+        for operand in () if inst in leaves else inst.operands:
             if operand not in found:
-                found.add(operand)
-                stack.append(operand)
-    return found
+                found[operand] = None
+                queue.append(operand)
+    return found.keys()
 
 
 class HloError(Error):

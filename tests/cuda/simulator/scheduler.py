@@ -12,7 +12,8 @@ so it can miss a race but not invent one.
 
 from contextlib import contextmanager
 
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER
 from insitu.hlo.shape import PRED, S32, S64, U8, U64
 from simulator.layout import WARP, Access, Fault, Launch, Space, State, Thread

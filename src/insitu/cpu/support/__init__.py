@@ -6,7 +6,7 @@ import ctypes
 import os
 
 from insitu.cache import once
-from insitu.codegen.function import Unit
+from insitu.codegen.unit import Unit
 from insitu.cpu import native
 from insitu.cpu.support import arenas, calls, interrupts, pool, python
 from insitu.cpu.support.pool import RUN_TASKS

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import mmap
 
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Operand, Value
 from insitu.cpu.support.system import LINE, Shared, memory_bytes
 from insitu.hlo.shape import S32, S64

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NoReturn
 
 from insitu.callouts import native as block
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support import python
 from insitu.cpu.support.arenas import ACQUIRE_ARENA, RELEASE_ARENA

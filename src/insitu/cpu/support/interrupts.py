@@ -15,7 +15,8 @@ import signal
 import threading
 from collections.abc import Callable
 
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu import native
 from insitu.cpu.support.python import CALL_PYTHON, python_object

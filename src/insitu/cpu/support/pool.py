@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from insitu.codegen.function import Function, Unit, Values
+from insitu.codegen.function import Function, Values
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support.interrupts import hold_interrupts
 from insitu.cpu.support.system import (

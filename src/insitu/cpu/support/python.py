@@ -13,7 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu import native
 from insitu.cpu.support.system import Shared, flush_subnormals

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from insitu.codegen.function import Function, Unit
+from insitu.codegen.function import Function
+from insitu.codegen.unit import Unit
 from insitu.codegen.values import Operand, Value
 from insitu.collectives.world import local_ranks
 from insitu.errors import Error

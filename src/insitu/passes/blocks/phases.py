@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from insitu.analysis.loops import state_size, step_of
@@ -119,12 +119,12 @@ class Phases:
         self.sinks = self._phase([n for n in late if n not in self.sums], [], behind)
         summed = [x for term in self.sums.values() for x in summed_operands(term) or ()]
         stored = behind.given - known
-        exports = _cone([*self.sinks.imports, *summed], stored) & stored
+        exports = reachable([*self.sinks.imports, *summed], stored) & stored
         main = [n for n in carried if n not in seeds and n not in late]
         self.recurrence = self._phase(main, [*self.effects, *exports], ahead)
         self.recurrence.exports = exports
         wanted = [*self.recurrence.imports, *self.sinks.imports, *summed]
-        needed = _cone(wanted, known | exports)
+        needed = reachable(wanted, known | exports)
         self.batched, self.needed_before_steps = needed - self.fixed, needed & self.fixed
         self.seeds.exports = {self.parameters[n] for n in seeds} & self.batched
 
@@ -176,7 +176,7 @@ class Phases:
             is_larger = inst.opcode in ("broadcast", "pad")
             if not is_larger and saving >= MIN_SAVING + 2 * self._vectors(inst.shape):
                 loaded.add(inst)
-        work = _cone([*(self.following[n] for n in state), *roots], loaded)
+        work = reachable([*(self.following[n] for n in state), *roots], loaded)
         return Phase(state, work - loaded, work & loaded)
 
     def _pays(self, sink: int, ahead: _Batchable, behind: _Batchable) -> bool:
@@ -185,7 +185,7 @@ class Phases:
         others = (x for x in phase.work - self.fixed if not self.reads[x] >> sink & 1)
         if not all(x in behind for x in others) or not phase.work.isdisjoint(self.effects):
             return False
-        batched = _cone(phase.imports, given) - self.fixed - ahead.savings.keys()
+        batched = reachable(phase.imports, given) - self.fixed - ahead.savings.keys()
         traffic = sum(2 * max(self._vectors(x.shape), 1) for x in batched & given | phase.imports)
         return sum(map(self._saving, batched - given)) >= MIN_SAVING + traffic
 
@@ -196,15 +196,3 @@ class Phases:
         term = following.operands[following.operands[0] is parameter]
         factors = summed_operands(term) if not is_small(term.shape) else None
         return term if factors and all(x in behind for x in factors) else None
-
-
-def _cone(roots: Iterable[Instruction], leaves: Container[Instruction]) -> set[Instruction]:
-    """The roots and what they are made from, as far back as the leaves."""
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        inst = pending.pop()
-        fresh = set() if inst in leaves else set(inst.operands) - found
-        found |= fresh
-        pending += fresh
-    return found
