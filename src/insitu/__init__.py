@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from insitu import forks  # noqa: F401  It has to see every fork from now on.
 from insitu.errors import Error, needing_jax
 
 if TYPE_CHECKING:

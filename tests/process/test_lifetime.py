@@ -51,6 +51,38 @@ def test_it_works_after_a_fork():
     ]
 
 
+def test_jit_compiles_and_runs_after_a_fork():
+    assert in_child("""
+        import jax, jax.numpy as jnp
+        warm, x = insitu.jit(lambda x: x + 1), np.ones(10**6 + 1, np.float32)[1:]  # unaligned
+        warm(x), warm(x).sum()
+        if os.fork() == 0:
+            signal.alarm(100)
+            cube, given = insitu.jit(lambda x: x**3, donate_argnums=0), jnp.asarray(np.ones(10**6))
+            print(warm(x).sum(), cube(2 * given)[5], jax.grad(cube)(2.0), cube(2.0).weak_type)
+            _, key = insitu.jit(jax.random.split)(jax.random.key(0))
+            show = lambda key: jax.debug.print("{}", jax.random.key_data(key)[0], ordered=True)
+            insitu.jit(show)(key)
+            try:
+                insitu.jit(lambda x: x.astype("int4"))(x)
+            except insitu.Error as error:
+                print("spawn" in str(error), flush=True)
+            os._exit(0)
+        print(os.wait()[1], jax.random.key_data(jax.random.split(jax.random.key(0)))[1, 0])
+        """) == ["2e+06", "8.0", "12.0", "True", "928981903", "True", "0", "928981903"]
+
+
+def test_jit_may_be_first_used_after_the_fork():
+    assert in_child("""
+        import jax
+        x = jax.numpy.arange(3.0)
+        if os.fork() == 0:
+            signal.alarm(100)
+            print(insitu.jit(lambda x: x.sum())(x), flush=True)
+            os._exit(0)
+        print(os.wait()[1])""") == ["3.0", "0"]
+
+
 INTERRUPT = """
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 def interrupted(run, x):

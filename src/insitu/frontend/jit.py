@@ -22,7 +22,7 @@ from insitu.collectives.world import abort_on_uncaught_errors, is_launched
 from insitu.cpu.backend import CpuCommandBuffer
 from insitu.errors import Error
 from insitu.executable import Executable
-from insitu.frontend import lowering
+from insitu.frontend import forked, lowering
 from insitu.frontend.failures import with_own_failures
 from insitu.frontend.sharded import RankProgram, Sharded
 from insitu.profiler import Profile, profile_of
@@ -97,6 +97,7 @@ def _shared_jit(fn: Function, mode: str, options: dict[str, Any]) -> Any:
         if key == (mode, options):
             return jitted
     lowering.install()
+    forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
     inner_options = {key: options[key] for key in _ARGUMENT_OPTIONS if key in options}
     inner = jax.jit(_stand_in(fn, weak, lowering.marked(name, mode)), **inner_options)

@@ -156,7 +156,9 @@ class _Callee:
         platform = PLATFORMS[outer.platforms[0]]()
         context = outer.axis_context  # Inside a shard_map it has a mesh.
         devices = context.mesh.size if hasattr(context, "mesh") else context.num_devices
-        self.executable = _compile(lowered, platform.backend(mode), devices)
+        self.executable = compile_module(
+            lowered.module, lowered.host_callbacks, platform.backend(mode), devices
+        )
         self.constants = constants
         if mode == "strict":
             refuse_loop_copies(self.executable.report)
@@ -177,10 +179,11 @@ class _Callee:
         return emit_call(self.target, self.program, given, self.result_types, aliases, has_effects)
 
 
-def _compile(lowered: Any, backend: Backend, devices: int) -> Executable:
+def compile_module(module: Any, callbacks: Any, backend: Backend, devices: int = 1) -> Executable:
+    """Compile the StableHLO that JAX has lowered a function to."""
     options = hlo.HloPrintOptions.short_parsable()
     options.print_metadata = True
-    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(lowered.module))
+    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
     text = computation.as_hlo_module().to_string(options)
     _adopt_ffi_targets(text)
     executable = compile_source(text, backend)
@@ -189,8 +192,8 @@ def _compile(lowered: Any, backend: Backend, devices: int) -> Executable:
             "a function for several devices must be called through insitu.jit, outside any other"
             f" transformation, in a script that `insitu run -n {devices}` starts"
         )
-    if lowered.host_callbacks:
-        executable.host.callbacks = lowered.host_callbacks
+    if callbacks:
+        executable.host.callbacks = callbacks
     return executable
 
 

@@ -13,7 +13,7 @@ from jax._src.interpreters import pxla
 from jax.extend import core
 
 from insitu.cache import once
-from insitu.frontend import lowering
+from insitu.frontend import forked, lowering
 from insitu.frontend.failures import raise_if_stopped
 
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
@@ -40,6 +40,7 @@ def _install() -> Any:
     """JAX's caches are keyed on the switch, so neither compiler's code is taken for the other's."""
     switch, lower = jax.make_user_context(False), pxla.lower_sharding_computation
     lowering.install()
+    forked.install()
 
     @wraps(lower)
     def lower_on_insitu(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,114 @@
+"""Stands in for XLA in the child of a fork.
+
+XLA compiles, runs and copies on thread pools, which a child does not inherit and cannot start
+again. So there insitu compiles whatever JAX would give to XLA, and calls it from Python. For
+`insitu.jit` that is the module with the one custom call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core, stages
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax
+
+from insitu.cache import once
+from insitu.cpu.backend import CpuBackend
+from insitu.cpu.support import LINE
+from insitu.cpu.support.python import take_failure
+from insitu.errors import Error
+from insitu.forks import once_xla_is_lost
+from insitu.frontend import lowering
+from insitu.hlo.shape import DTYPE_OF_NUMPY, Array
+
+_put_on_devices = pxla.batched_device_put
+
+
+@once
+def install() -> None:
+    once_xla_is_lost(_take_over)
+
+
+def _take_over() -> None:
+    pxla.MeshComputation.compile = _compile  # type: ignore[method-assign,assignment]
+    pxla.batched_device_put = _put_without_copying
+    _jax.PjitFunctionCache.clear_all()  # JAX's fast dispatch goes straight to XLA.
+
+
+def _compile(computation: Any, *_: Any, **__: Any) -> _Executable:
+    if not isinstance(computation._executable, _Executable):
+        computation._executable = _Executable(computation.stablehlo(), computation.compile_args)
+    return computation._executable  # type: ignore[no-any-return]
+
+
+def _put_without_copying(aval: Any, sharding: Any, parts: Any, *rest: Any, **named: Any) -> Any:
+    """XLA takes an array as it is only if it is aligned, and may otherwise copy it on a thread."""
+    parts = [_aligned(part) if isinstance(part, np.ndarray) else part for part in parts]
+    return _put_on_devices(aval, sharding, parts, *rest, **named)
+
+
+def _aligned(array: Array) -> Array:
+    if array.flags.c_contiguous and array.ctypes.data % LINE == 0:
+        return array
+    room = np.empty(array.nbytes + LINE, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, room.data, -room.ctypes.data % LINE)
+    copy[...] = array
+    return copy
+
+
+class _Executable(stages.Executable):
+    """What JAX uses of a `MeshExecutable`. It copies a donated argument, and leaves it alive."""
+
+    def __init__(self, module: Any, facts: dict[str, Any]) -> None:
+        if lacking := _what_needs_xla(facts):
+            raise Error(f"{lacking} cannot be used after a fork: use the `spawn` start method")
+        self._facts, self._tokens = facts, len(facts["ordered_effects"])
+        self._run = lowering.compile_module(module, facts["host_callbacks"], CpuBackend())
+
+    def create_cpp_call(self, params: Any) -> None:
+        return None
+
+    def shard_const_args(self, constants: Sequence[Any]) -> list[Any]:
+        return list(constants)
+
+    def call(self, *arguments: Any) -> list[Any]:
+        kept = [_as_numpy(x) for n, x in enumerate(arguments) if n in self._facts["kept_var_idx"]]
+        try:
+            results = self._run(*[None] * self._tokens, *kept)
+        except Error as error:
+            raise take_failure(str(error)) or error from None
+        return list(map(_as_jax, results[self._tokens :], self._facts["global_out_avals"]))
+
+    unsafe_call = call
+
+
+def _what_needs_xla(facts: dict[str, Any]) -> str | None:
+    if facts["backend"].platform != "cpu" or facts["num_devices"] > 1:
+        return "a GPU, or several devices,"
+    for aval in (*facts["global_in_avals"], *facts["global_out_avals"]):
+        if (dtype := DTYPE_OF_NUMPY.get(aval.dtype)) and 1 < dtype.bits < 8:  # XLA packs these.
+            return f"an argument or a result of type {aval.dtype}"
+    return "a mutable array" if facts.get("mut") else None
+
+
+def _as_numpy(argument: Any) -> Array:
+    dtype = jax.typeof(argument).dtype
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return _as_numpy(jax.random.key_data(argument))
+    view = np.asarray(argument, bool if dtype == jax.dtypes.float0 else dtype).view()
+    view.flags.writeable = False  # so that donation leaves it alone
+    return view
+
+
+def _as_jax(result: Array, aval: Any) -> Any:
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, aval.dtype)
+    device = jax.local_devices(backend="cpu")[0]
+    sharding, physical = jax.sharding.SingleDeviceSharding(device), core.physical_aval(aval)
+    array = _put_without_copying(physical, sharding, [result], [device], committed=False)
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(array, impl=aval.dtype._impl) if is_key else array
