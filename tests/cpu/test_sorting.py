@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import hlo_of, plan_of
+from support import assert_matches_interpreter, hlo_of, plan_of
 
 import insitu
 from insitu.runtime.thunks import RegionThunk
@@ -155,3 +155,10 @@ def test_the_least_k():
     values, places = insitu.compile(hlo)(x)
     np.testing.assert_array_equal(places, np.argsort(x, kind="stable")[:, :7])
     np.testing.assert_array_equal(values, np.sort(x)[:, :7])
+
+
+def test_top_k_of_signed_integers_narrower_than_a_byte():
+    assert_matches_interpreter("""ENTRY main {
+      x = s4[200] parameter(0)
+      ROOT best = (s4[5], s32[5]) topk(x), k=5, largest=true
+    }""")

@@ -7,6 +7,7 @@ from functools import partial
 
 from insitu.analysis.sort_keys import Key
 from insitu.codegen.elementwise import apply_scalar_code, total_order_key
+from insitu.codegen.formats import widen
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine
 from insitu.codegen.values import Value, integer_like
@@ -25,7 +26,7 @@ def integer_key(x: Value, descending: bool) -> Value:
         x = total_order_key(x)
     elif x.dtype.kind == "unsigned":
         x = x.bitcast(integer_like(x.dtype)) ^ integer_like(x.dtype).limits[0]
-    x = x.resize(key_type(x.dtype))
+    x = widen(x).resize(key_type(x.dtype))
     return ~x if descending else x
 
 
