@@ -19,6 +19,7 @@ from insitu.hlo.shape import PRED, S32, S64, U8, DType
 
 Values = Sequence[Value]
 ASSUMED_TRIPS = 8
+MAX_TIGHT_LOOP_LINES = 12  # In a longer one, the arithmetic for addresses is lost in the work.
 
 
 @dataclass(eq=False)
@@ -255,6 +256,9 @@ class Function:
         yield loop
         following = [x.spread(n).padded() for x, n in zip(loop.state, lanes, strict=True)]
         step = self.emit(f"add nuw nsw {loop.index}, 1", S64)
+        if len(self.scopes[-1].lines) > MAX_TIGHT_LOOP_LINES:
+            # This hides the counter from LLVM's strength reduction, which is slow to compile.
+            step = self.emit(f"freeze {step}", S64)
         jump = f"br {step.differs(stop)}, label %{label}, label %{label}.end"
         self._close_loop(label, phis, [start, *state], [step, *following], jump)
         loop.state = list(map(Value.first_lanes, self.here(following), lanes))
@@ -271,16 +275,21 @@ class Function:
         return self.here(phis)
 
     def switch(
-        self, selector: Value, branches: Sequence[Callable[[], Values | None]], rare: bool = False
+        self,
+        selector: Value,
+        branches: Sequence[Callable[[], Values | None]],
+        rare: bool = False,
+        usual: bool = False,
     ) -> list[Value]:
         """Run one branch, and give the values that it returns.
 
-        A true predicate picks the first of two, which `rare` says is unlikely. An index out of
-        range picks the last.
+        A true predicate picks the first of two, which `rare` says is unlikely and `usual` counts
+        in full in the cost. An index out of range picks the last.
         """
+        odds = (0, 1) if rare else (1, 0) if usual else [1 / len(branches)] * len(branches)
         arms = []
-        for n, branch in enumerate(branches):
-            scope = self._open(True, (0 if n == 0 else 1) if rare else 1 / len(branches))
+        for branch, runs in zip(branches, odds, strict=True):
+            scope = self._open(True, runs)
             arms.append((scope.label, scope, list(branch() or ())))
             self.scopes.pop()
         lanes = [max(x.lanes for x in xs) for xs in zip(*(arm[2] for arm in arms), strict=True)]
@@ -308,9 +317,11 @@ class Function:
             self.scopes[-1].lines.append(f"{result.ref} = phi {result.type} {sources}")
         return results
 
-    def when(self, test: Value, body: Callable[[], None], rare: bool = False) -> None:
+    def when(
+        self, test: Value, body: Callable[[], None], rare: bool = False, usual: bool = False
+    ) -> None:
         if test.constant is None:
-            self.switch(test, [body, lambda: None], rare)
+            self.switch(test, [body, lambda: None], rare, usual)
         elif test.constant:
             body()
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from insitu.codegen.function import Function
 from insitu.codegen.values import Value, join_lanes
 from insitu.hlo.shape import PRED, S32, S64, U32, U64, Dims, DType, row_major_strides
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Variable:
     """A 64-bit value, or a vector of them, from 0 to `greatest`."""
 
@@ -21,12 +20,15 @@ class Variable:
     value: Value = field(compare=False)
 
 
+Terms = tuple[tuple[Variable, int], ...]  # in a fixed order, with coefficients that are not 0
+
+
 @dataclass(frozen=True)
 class Affine:
     """constant + step * lane + the sum of coefficient * variable, for each of `lanes` lanes."""
 
     constant: int = 0
-    terms: tuple[tuple[Variable, int], ...] = ()
+    terms: Terms = ()
     step: int = 0
     lanes: int = 1
 
@@ -44,27 +46,34 @@ class Affine:
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.constant + other, self.terms, self.step, self.lanes)
-        merged = dict(self.terms)
-        for variable, coefficient in other.terms:
-            merged[variable] = merged.get(variable, 0) + coefficient
+        terms = self.terms or other.terms
+        if self.terms and other.terms:
+            merged = dict(self.terms)
+            for variable, coefficient in other.terms:
+                merged[variable] = merged.get(variable, 0) + coefficient
+            terms = tuple(sorted([term for term in merged.items() if term[1]], key=_by_variable))
         constant, lanes = self.constant + other.constant, max(self.lanes, other.lanes)
-        return _tidy(constant, merged.items(), self.step + other.step, lanes)
+        return _tidy(constant, terms, self.step + other.step, lanes)
 
     def __mul__(self, factor: int) -> Affine:
-        if factor == 1:
-            return self
-        terms = ((variable, coefficient * factor) for variable, coefficient in self.terms)
-        return _tidy(self.constant * factor, terms, self.step * factor, self.lanes)
+        if factor in (0, 1):
+            return self if factor else Affine()
+        terms = tuple([(variable, coefficient * factor) for variable, coefficient in self.terms])
+        return Affine(self.constant * factor, terms, self.step * factor, self.lanes)
 
-    @cached_property
+    @property
     def bounds(self) -> tuple[int, int]:
-        spans = [self.step * (self.lanes - 1), *(c * v.greatest for v, c in self.terms)]
-        low, high = sum(s for s in spans if s < 0), sum(s for s in spans if s > 0)
-        return self.constant + low, self.constant + high
+        low = high = self.constant
+        for span in (self.step * (self.lanes - 1), *[c * v.greatest for v, c in self.terms]):
+            if span < 0:
+                low += span
+            else:
+                high += span
+        return low, high
 
     @property
     def is_scattered(self) -> bool:
-        return any(variable.value.lanes > 1 for variable, _ in self.terms)
+        return self.lanes > 1 and any(variable.value.lanes > 1 for variable, _ in self.terms)
 
     @property
     def variables(self) -> list[Value]:
@@ -83,9 +92,11 @@ class Affine:
             term = variable.value.resize(dtype)
             term = term if c == 1 else term * c
             total = term if total is None else total + term
+        if total is not None and not (self.constant or self.step):
+            return total
         steps = range(self.lanes if self.step else 1)
         offsets = join_lanes([f.constant(dtype, self.constant + self.step * n) for n in steps])
-        return offsets if total is None else total if offsets.constant == 0 else total + offsets
+        return offsets if total is None else total + offsets
 
     def within(self, f: Function, limit: int) -> Value:
         """Whether 0 <= self < limit."""
@@ -118,6 +129,8 @@ class Affine:
 
     def divide(self, f: Function, divisor: int) -> tuple[Affine, Affine]:
         """The floor of the quotient, and the remainder."""
+        if divisor == 1:
+            return self, Affine()
         whole, rest = self._split(divisor)
         low, high = rest.bounds
         whole, rest = whole + low // divisor, rest + -(low // divisor * divisor)
@@ -135,8 +148,8 @@ class Affine:
 
     def _split(self, divisor: int) -> tuple[Affine, Affine]:
         """q and r with self = q * divisor + r, where q takes the terms that divide evenly."""
-        even = [(v, c // divisor) for v, c in self.terms if c % divisor == 0]
-        uneven = [(v, c) for v, c in self.terms if c % divisor]
+        even = tuple([(v, c // divisor) for v, c in self.terms if c % divisor == 0])
+        uneven = tuple([(v, c) for v, c in self.terms if c % divisor])
         steps = (0, self.step) if self.step % divisor else (self.step // divisor, 0)
         return (
             _tidy(self.constant // divisor, even, steps[0], self.lanes),
@@ -144,10 +157,15 @@ class Affine:
         )
 
 
-def _tidy(constant: int, terms: Iterable[tuple[Variable, int]], step: int, lanes: int) -> Affine:
-    kept = tuple(sorted(term for term in terms if term[1]))
-    varies = step or any(variable.value.lanes > 1 for variable, _ in kept)
-    return Affine(constant, kept, step, lanes if varies else 1)
+def _by_variable(term: tuple[Variable, int]) -> tuple[str, int]:
+    return term[0].ref, term[0].greatest
+
+
+def _tidy(constant: int, terms: Terms, step: int, lanes: int) -> Affine:
+    """With one lane if they are all equal."""
+    if lanes > 1 and not step and all(variable.value.lanes == 1 for variable, _ in terms):
+        lanes = 1
+    return Affine(constant, terms, step, lanes)
 
 
 def weighted_sum(parts: Iterable[Affine], weights: Iterable[int]) -> Affine:

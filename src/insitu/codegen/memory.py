@@ -21,11 +21,10 @@ class Memory:
 
     def address(self, at: Affine) -> Value:
         """Of the first lane. The constant comes last, so that it folds into the instruction."""
-        pointer, f = self.pointer, self.pointer.f
+        pointer = self.pointer
         for variable, coefficient in sorted(at.terms, key=lambda term: term[0].value.scope.depth):
-            pointer = pointer.offset(
-                Affine(0, ((variable, coefficient),)).value(f), self.shape.dtype
-            )
+            steps = variable.value if coefficient == 1 else variable.value * coefficient
+            pointer = pointer.offset(steps, self.shape.dtype)
         return pointer.offset(at.constant, self.shape.dtype)
 
     def load(self, at: Affine) -> Value:

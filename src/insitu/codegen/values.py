@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from insitu.hlo.shape import DTYPES, F32, F64, PRED, DType
+from insitu.hlo.shape import DTYPES, F32, F64, PRED, S64, DType
 
 if TYPE_CHECKING:
     from insitu.codegen.function import Function, Scope
@@ -28,6 +29,7 @@ def is_native_float(dtype: DType) -> bool:
     return dtype is F32 or dtype is F64
 
 
+@lru_cache(maxsize=1024)
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     name = _NAMED_TYPES.get(dtype) or f"i{8 * dtype.bytes}"
     return name if lanes == 1 else f"<{lanes} x {name}>"
@@ -43,6 +45,8 @@ def integer_like(dtype: DType, signed: bool = True) -> DType:
 
 
 def constant_text(dtype: DType, value: Any) -> str:
+    if dtype is S64 and type(value) is int and abs(value) < 2**63:  # Most are indices.
+        return str(value)
     if is_native_float(dtype):
         with np.errstate(over="ignore", invalid="ignore"):
             exact = float(dtype.numpy.type(value))
@@ -118,7 +122,9 @@ class Value:
         return self.shuffle(range(count))
 
     def binary(self, name: str, other: Operand, dtype: DType | None = None) -> Value:
-        x, y = same_lanes(self, self.like(other))
+        x, y = self, self.like(other)
+        if x.lanes != y.lanes:
+            x, y = same_lanes(x, y)
         return self.f.pure(f"{name} {x}, {y.ref}", dtype or x.dtype, x.lanes, x, y)
 
     def _arithmetic(self, name: str, other: Operand) -> Value:
@@ -257,10 +263,10 @@ class Value:
 
     def offset(self, count: Operand, dtype: DType | None = None) -> Value:
         """This pointer, moved on by `count` elements, or bytes if no type is given."""
+        if (count.constant if isinstance(count, Value) else count) == 0:
+            return self
         if not isinstance(count, Value):
             count = self.f.index(int(count))
-        if count.constant == 0:
-            return self
         unit = f"i{8 * dtype.bytes}" if dtype else "i8"
         return self.f.pure(
             f"getelementptr {unit}, {self}, {count}", POINTER, count.lanes, self, count

@@ -20,13 +20,15 @@ def _in_blocks(f: Function, pointers: list[Value], size: int, work: Callable[...
     """`work` takes each pointer, moved on to its share, and the share's length in bytes."""
 
     def kernel(share: Share) -> None:
+        # Large buffers of all sizes share one function. LLVM spells out the work on a small one.
+        *starts, total = share.arguments
         first = share.begin * BLOCK_BYTES
-        length = (share.end * BLOCK_BYTES).minimum(size) - first
-        work(*(pointer.offset(first) for pointer in share.arguments), length)
+        length = (share.end * BLOCK_BYTES).minimum(total if share.units > 1 else size) - first
+        work(*(start.offset(first) for start in starts), length)
         share.f.cost = size / BYTES_PER_COST
 
     if size:
-        launch(f, pointers, -(-size // BLOCK_BYTES), kernel)
+        launch(f, [*pointers, f.index(size)], -(-size // BLOCK_BYTES), kernel)
 
 
 def copy_bytes(target: Value, source: Value, length: Value) -> None:

@@ -64,35 +64,62 @@ class Share:
 Kernel = Callable[[Share], None]
 
 
-def draft(unit: Unit, arguments: Values, units: int, kernel: Kernel) -> Function:
-    """The kernel as a function that does all the work. It is not yet part of the unit."""
+@dataclass(frozen=True)
+class Draft:
+    """A kernel's function, which is not yet part of the unit.
+
+    If it has several `units`, it takes a share's begin, end and thread after its arguments.
+    """
+
+    f: Function
+    units: int
+
+    def launch(self, caller: Function, arguments: Values) -> None:
+        name, threads = caller.unit.define(self.f), thread_count()
+        tasks = min(self.units, int(self.f.cost // MIN_TASK_COST), threads * TASKS_PER_THREAD)
+        if tasks < 2:
+            everything = (0, self.units, 0) if self.units > 1 else ()
+            caller.call(name, *arguments, *map(caller.index, everything))
+            return
+        tasks -= tasks % threads if tasks > threads else 0
+        unit, count = caller.unit, caller.index(tasks)
+        unit.worker_stack_bytes = max(unit.worker_stack_bytes, unit.stack_depths[name])
+        context = [caller.symbol(name), caller.index(self.units), count, *arguments]
+        task = caller.symbol(_define_task(unit, len(arguments)))
+        caller.call(RUN_TASKS, task, _on_stack(caller, context), count)
+
+
+def draft(
+    unit: Unit, arguments: Values, units: int, kernel: Kernel, is_shared: bool = True
+) -> Draft:
+    if is_shared and units > 1 and thread_count() > 1:
+        f = Function(unit, [*(argument.dtype for argument in arguments), S64, S64, S64])
+        *given, begin, end, thread = f.parameters
+        kernel(Share(f, given, begin, end, thread, units))
+        return Draft(f, units)
     f = Function(unit, [argument.dtype for argument in arguments])
     kernel(Share(f, f.parameters, f.index(0), f.index(units), f.index(0), units))
-    return f
+    return Draft(f, 1)
 
 
 def launch(
-    f: Function, arguments: Values, units: int, kernel: Kernel, whole: Function | None = None
+    f: Function, arguments: Values, units: int, kernel: Kernel, is_shared: bool = True
 ) -> None:
     """Run a kernel. Its result must not depend on how the units are shared out.
 
-    The arguments are pointers or 64-bit integers. `whole` is its draft, if one has been made.
+    The arguments are pointers or 64-bit integers. Unless `is_shared`, it stays on one thread.
     """
-    whole = whole or draft(f.unit, arguments, units, kernel)
-    threads = thread_count()
-    tasks = min(units, int(whole.cost // MIN_TASK_COST), threads * TASKS_PER_THREAD)
-    if tasks < 2 or threads == 1:
-        f.call(f.unit.define(whole), *arguments)
-        return
-    tasks -= tasks % threads if tasks > threads else 0
-    task = Function(f.unit, [POINTER, S64, S64])
-    context, number, thread = task.parameters
-    given = [task.load(context.offset(POINTER_BYTES * n), x.dtype) for n, x in enumerate(arguments)]
-    begin, end = number * units / tasks, (number + 1) * units / tasks
-    kernel(Share(task, given, begin, end, thread, units))
-    name = f.unit.define(task)
-    f.unit.worker_stack_bytes = max(f.unit.worker_stack_bytes, f.unit.stack_depths[name])
-    f.call(RUN_TASKS, f.symbol(name), _on_stack(f, arguments), f.index(tasks))
+    draft(f.unit, arguments, units, kernel, is_shared).launch(f, arguments)
+
+
+def _define_task(unit: Unit, arity: int) -> str:
+    """What the pool calls. One serves every kernel that takes so many 64-bit words."""
+    f = Function(unit, [POINTER, S64, S64])
+    context, number, thread = f.parameters
+    words = (context.offset(POINTER_BYTES * n) for n in range(3 + arity))
+    kernel, units, tasks, *arguments = map(f.load, words, [POINTER, S64, S64] + [POINTER] * arity)
+    f.call(kernel, *arguments, number * units / tasks, (number + 1) * units / tasks, thread)
+    return unit.define(f)
 
 
 def _on_stack(f: Function, values: Sequence[Value]) -> Value:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, starmap
 
 from insitu.analysis.access import is_uniform, keeps_position
 from insitu.codegen.combiner import vectors_in_flight
-from insitu.codegen.elemental import Elements
+from insitu.codegen.elemental import Elements, Source
+from insitu.codegen.function import Function
 from insitu.codegen.index import Affine
 from insitu.codegen.kernel import independent_axes, iteration_dims, row_reductions
 from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value
-from insitu.cpu.launch import Share, Site, draft, launch
+from insitu.cpu.launch import Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows, Tiles
 from insitu.hlo import OPS, Computation, Kind, kind_of
 from insitu.hlo.indexing import windows_of
@@ -55,15 +58,25 @@ def emit_loop_kernel(site: Site) -> None:
     refs = [pointer.ref for pointer in (*site.operands, *site.results)]
     key = fingerprint(arguments.body), *map(refs.index, refs)
     best = known[key] = known.get(key) or _best_kernel(arguments)
-    launch(site.f, arguments.pointers, best.units, best.emit, best.whole)
+    best.draft.launch(site.f, arguments.pointers)
 
 
 def _best_kernel(arguments: FusionArguments) -> _Kernel:
     target = arguments.site.f.target
-    kernels = [_Kernel(arguments, nest) for nest in _row_nests(arguments.body, target)]
-    least = min(kernel.price for kernel in kernels)
-    hopeful = [kernel for kernel in kernels if kernel.price <= MAX_REFINED_GAIN * least]
-    kernels += [better for kernel in hopeful for better in kernel.refinements()]
+    kernels: list[_Kernel] = []
+
+    def consider(nest: Nest, cuts: Cuts, slack: float) -> None:
+        least = min((kernel.price for kernel in kernels), default=math.inf)
+        with suppress(_TooCostly):
+            kernels.append(_Kernel(arguments, nest, cuts, slack * least))
+
+    for nest in _row_nests(arguments.body, target):
+        consider(nest, {}, MAX_REFINED_GAIN)
+    plain = sorted(kernels, key=lambda kernel: kernel.price)
+    for kernel in plain:
+        if kernel.price <= MAX_REFINED_GAIN * plain[0].price:
+            for refined, cuts in kernel.refinements():
+                consider(refined, cuts, 1)
     return min(kernels, key=lambda kernel: kernel.price)
 
 
@@ -125,26 +138,45 @@ def _unrolling(body: Computation) -> int:
     return min(wanted, vectors_in_flight(body.instructions))
 
 
+def _price(f: Function) -> float:
+    """Longer code takes longer to compile, so it must run quicker to be chosen."""
+    return f.cost * (1 + sum(len(scope.lines) for scope in f.scopes) / LINES_WORTH_DOUBLE)
+
+
+class _TooCostly(Exception):
+    """A draft cannot win, so it is left unfinished."""
+
+
+@dataclass(frozen=True)
+class _Budgeted:
+    """An operand that stops a draft once it is past its limit."""
+
+    source: Source
+    f: Function
+    limit: float
+
+    def load(self, at: Affine) -> Value:
+        if _price(self.f) > self.limit:
+            raise _TooCostly
+        return self.source.load(at)
+
+
 class _Kernel:
     """A loop nest around a fusion, and its draft."""
 
-    def __init__(self, arguments: FusionArguments, nest: Nest, cuts: Cuts | None = None) -> None:
-        self.arguments, self.nest, self.cuts = arguments, nest, cuts or {}
+    def __init__(self, arguments: FusionArguments, nest: Nest, cuts: Cuts, limit: float) -> None:
+        self.arguments, self.nest, self.cuts, self.limit = arguments, nest, cuts, limit
         extents = nest.extents
         allowed = filter(nest.can_share, range(len(extents)))
         self.shared = max(allowed, key=lambda n: min(extents[n], ENOUGH_UNITS), default=None)
-        self.units = 1 if self.shared is None else extents[self.shared]
+        units = 1 if self.shared is None else extents[self.shared]
         self.levels: dict[str, int] = {}  # of each loop's variable
-        self.whole = draft(arguments.site.f.unit, arguments.pointers, self.units, self.emit)
+        self.draft = draft(arguments.site.f.unit, arguments.pointers, units, self.emit)
+        self.price = _price(self.draft.f)
 
-    @property
-    def price(self) -> float:
-        """Longer code takes longer to compile, so it must run quicker to be chosen."""
-        return self.whole.cost * (1 + len(self.whole.scopes[0].lines) / LINES_WORTH_DOUBLE)
-
-    def refinements(self) -> Iterator[_Kernel]:
+    def refinements(self) -> Iterator[tuple[Nest, Cuts]]:
         """The nests that avoid what this one's draft found costly."""
-        nest, hints, body = self.nest, self.whole.hints, self.arguments.body
+        nest, hints, body = self.nest, self.draft.f.hints, self.arguments.body
         if not isinstance(nest, Rows):
             return
         cuts, copies = {}, min(MAX_REPEATED_INSTRUCTIONS // len(body.instructions), MAX_COPIES)
@@ -153,10 +185,10 @@ class _Kernel:
             if 0 < len(inside) < copies:
                 cuts[level], copies = inside, copies // (len(inside) + 1)
         if cuts:
-            yield _Kernel(self.arguments, nest, cuts)
+            yield nest, cuts
         downs = [level for ref, level in self.levels.items() if ref in hints.along_memory]
         if downs and self.can_tile(nest, downs[0]):
-            yield _Kernel(self.arguments, Tiles(nest.dims, downs[0], nest.first, nest.width))
+            yield Tiles(nest.dims, downs[0], nest.first, nest.width), {}
 
     def can_tile(self, nest: Rows, down: int) -> bool:
         site, body, width = self.arguments.site, self.arguments.body, nest.width
@@ -171,6 +203,7 @@ class _Kernel:
 
     def emit(self, share: Share) -> None:
         e, results = self.arguments.bind(share)
+        e.sources = {x: _Budgeted(source, e.f, self.limit) for x, source in e.sources.items()}
         self.emit_loop(Body(e, self.arguments.body.root, results), share, [])
 
     def emit_loop(self, body: Body, share: Share, outer: list[Affine]) -> None:
@@ -194,7 +227,7 @@ class _Kernel:
             else:
                 begin = (share.begin - piece.start).maximum(0)
                 end = share.end.minimum(piece.stop) - piece.start
-                f.when(begin < end, partial(run, begin, end, piece))
-        if level == len(extents) - 1:
+                f.when(begin < end, partial(run, begin, end, piece), usual=True)
+        if level == len(extents) - 1 and self.nest.has_tail:
             is_last = share.end.equals(extents[level]) if is_divided else f.constant(PRED, True)
-            f.when(is_last, partial(self.nest.emit_tail, body, outer))
+            f.when(is_last, partial(self.nest.emit_tail, body, outer), usual=True)

@@ -41,6 +41,10 @@ class Nest(ABC):
     @abstractmethod
     def emit_step(self, body: Body, at: list[Affine]) -> None: ...
 
+    @property
+    def has_tail(self) -> bool:
+        return False
+
     def emit_tail(self, body: Body, outer: list[Affine]) -> None:  # noqa: B027
         """What follows the innermost loop."""
 
@@ -80,6 +84,10 @@ class Rows(Nest):
 
     def emit_step(self, body: Body, at: list[Affine]) -> None:
         self._emit(body, at[:-1], at[-1] * self.lanes + Affine.each_lane(self.lanes))
+
+    @property
+    def has_tail(self) -> bool:
+        return self.length % self.lanes > 0
 
     def emit_tail(self, body: Body, outer: list[Affine]) -> None:
         """LLVM takes a vector of several registers apart unless their number is a power of two."""

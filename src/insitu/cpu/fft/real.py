@@ -45,20 +45,14 @@ def _emit(site: Site) -> None:
     if not isinstance(step := inst.attrs.get("step"), Untangling):
         raise HloError(inst, f"{TARGET} is for insitu's own use")
     kernel = partial(_kernel, step, inst.operands[0].shape.dtype)
-    launch(
-        site.f,
-        [*site.results, *site.operands],
-        step.rows * step.blocks if step.is_shared else 1,
-        kernel,
-    )
+    launch(site.f, [*site.results, *site.operands], step.rows * step.blocks, kernel, step.is_shared)
 
 
 def _kernel(step: Untangling, dtype: DType, share: Share) -> None:
     f, half, (*arrays, twiddles) = share.f, step.half, share.arguments
     lanes = min(f.target.lanes(dtype), 1 << (half - 1).bit_length() - 1)
     vectors = -(-(half - 1) // lanes)
-    begin, end = (share.begin, share.end) if step.is_shared else (0, step.rows * step.blocks)
-    with f.loop(begin, end, trips=step.rows * step.blocks) as unit:
+    with f.loop(share.begin, share.end, trips=share.units) as unit:
         row, block = unit.index / step.blocks, unit.index % step.blocks
         targets = [p.offset(row * (half + 1 - step.inverse), dtype) for p in arrays[:2]]
         sources = [p.offset(row * (half + step.inverse), dtype) for p in arrays[2:]]

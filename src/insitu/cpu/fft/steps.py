@@ -87,13 +87,12 @@ def _emit(site: Site) -> None:
     step, dtype = _step_of(site.instruction), site.instruction.operands[0].shape.dtype
     assert site.scratch
     arguments = [site.scratch, *site.results, *site.operands]
-    launch(site.f, arguments, step.units if step.is_shared else 1, partial(_kernel, step, dtype))
+    launch(site.f, arguments, step.units, partial(_kernel, step, dtype), step.is_shared)
 
 
 def _kernel(step: Step, dtype: DType, share: Share) -> None:
     f, kernel, whole = share.f, _Kernel(step, dtype, share), step.sequences // step.width
-    units = (share.begin, share.end) if step.is_shared else (f.index(0), f.index(step.units))
-    begin, end = (unit / whole * step.panels + unit % whole for unit in units)
+    begin, end = (unit / whole * step.panels + unit % whole for unit in (share.begin, share.end))
     with f.loop(begin, end) as loop:
         kernel.transform_panel(loop.index / step.panels, loop.index % step.panels)
     f.cost += step.cost

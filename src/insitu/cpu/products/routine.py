@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from insitu.analysis.access import can_share_buffer
 from insitu.codegen.elemental import Elements
-from insitu.codegen.function import Function
 from insitu.codegen.index import Affine, Index, weighted_sum
 from insitu.codegen.kernel import emit_at, iteration_dims
 from insitu.codegen.memory import Memory
@@ -25,7 +24,7 @@ from insitu.cpu.products.views import View
 from insitu.cpu.support import LINE, thread_count
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ir import reachable
-from insitu.hlo.shape import PRED, S64
+from insitu.hlo.shape import PRED
 from insitu.passes.fuse import PRODUCTS
 
 
@@ -95,21 +94,13 @@ def _emit(site: Site) -> None:
         _stage(site, base, offset)
     arguments, blocking = FusionArguments(site), product.blocking
     pointers = [*arguments.pointers, site.scratch or site.f.constant(POINTER, 0)]
-    units = math.prod(blocking.unit_dims)
-    f = Function(site.f.unit, [POINTER] * len(pointers) + [S64] * 3)
-    begin, end, thread = f.parameters[-3:] if blocking.threads > 1 else map(f.index, (0, units, 0))
-    _emit_units(product, arguments, Share(f, f.parameters[:-3], begin, end, thread, units))
-    name = f.unit.define(f)
     tasks = blocking.threads * (TASKS_PER_THREAD if blocking.threads == thread_count() else 1)
 
     def kernel(share: Share) -> None:
-        share.f.call(name, *share.arguments, share.begin, share.end, share.thread)
+        _emit_units(product, arguments, share)
         share.f.cost = tasks * MIN_TASK_COST
 
-    if blocking.threads > 1:
-        launch(site.f, pointers, units, kernel)
-    else:
-        site.f.call(name, *pointers, *map(site.f.index, (0, units, 0)))
+    launch(site.f, pointers, math.prod(blocking.unit_dims), kernel, blocking.threads > 1)
 
 
 def _stage(site: Site, base: Instruction, offset: int) -> None:
