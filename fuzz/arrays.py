@@ -89,6 +89,13 @@ def transpose(s, shape):
     return s.transpose(s.array(shape.with_dims(dims)), axes) if shape.rank > 1 else None
 
 
+def piece_of_transpose(s, shape):
+    whole = shape.with_dims(size + s.rng.choice([0, 3, 20]) for size in shape.dims)
+    return (
+        s.read(transpose(s, whole), shape.dims) if shape.rank > 1 and s.fits(whole.dims) else None
+    )
+
+
 def refactored(s, dims):
     """Other dimensions with the same product."""
     size = math.prod(dims)
@@ -270,4 +277,5 @@ MAKERS = {
     **{binary: 12, unary: 4, select: 3, convert: 2, generated: 2, piece: 6, changed: 14},
     **{broadcast: 4, transpose: 3, reshape: 3, reverse: 1, static_slice: 2, concatenate: 3},
     **{pad: 2, gather: 4, reduce: 6, any_or_all: 0.7, argmax: 1, dot: 6},
+    piece_of_transpose: 1,
 }

@@ -3,6 +3,7 @@
 from random import Random
 
 from fuzz.arrays import MAKERS
+from fuzz.batches import BATCHES
 from fuzz.control import CONTROL, nesting, packed, unpacked
 from fuzz.recurrences import RECURRENCES
 from fuzz.scope import Scope, Theme
@@ -32,7 +33,9 @@ def random_program(seed, floats=True):
             results.append(s.apply(s.theme.makers, shape))
             continue
         x = s.offer(s.parameter(shape)) if s.chance(0.6) else s.array(shape)
-        results.append(s.apply(CONTROL | RECURRENCES, x) if s.chance(0.4) else s.changed(x))
+        results.append(
+            s.apply(CONTROL | BATCHES | RECURRENCES, x) if s.chance(0.4) else s.changed(x)
+        )
     used = {operand for inst in s.instructions for operand in inst.operands}
     results += [x for x in s.arrays if x not in results and s.chance(0.03 if x in used else 0.8)]
     results += results[:1] * s.chance(0.05)
@@ -59,7 +62,7 @@ def _theme(rng, floats):
 
     makers, changers = (
         favouring(MAKERS | WINDOWS),
-        favouring(CHANGERS | SPARSE | RECURRENCES | CONTROL),
+        favouring(CHANGERS | SPARSE | BATCHES | RECURRENCES | CONTROL),
     )
     index_type = DTYPES[rng.choice(["s32"] * 12 + ["s64"] * 4 + ["u32"])]
     return Theme(rng, lengths, dtypes, index_type, 150_000 if is_large else 3000, makers, changers)

@@ -1,6 +1,6 @@
-"""Long scans with costly work on either side of the recurrence, which is then done in blocks."""
+"""Long scans, whose costly work is done in blocks and whose outputs are computed again."""
 
-from fuzz.arrays import combined
+from fuzz.arrays import combined, tamed
 from fuzz.control import corner, counted_loop, row_of
 from fuzz.updates import add_product, recur, write
 
@@ -68,4 +68,44 @@ def _long_scan(s, x):
     return counted_loop(s, carried, fixed, trips, 1, advance, start, step)
 
 
-RECURRENCES = {recurrence: 2.5}
+def there_and_back(s, x):
+    """One scan stacks rows, some of which follow from others, and a second reads them."""
+    if s.runs > 2 or s.budget < -1:
+        return None
+    s.budget -= 6
+    trips, count = s.rng.choice([33, 40]), s.rng.randint(2, 3)
+    row = x.shape.with_dims([s.rng.choice([64, 72, 90])])
+    stack = row.with_dims([trips, *row.dims])
+
+    def place(inner, counter, backwards):
+        return inner.op("subtract", inner.index(trips - 1), counter) if backwards else counter
+
+    def forward(inner, counter, state, fixed):
+        (hidden, *stacks), t = state, place(inner, counter, falls)
+        inner.arrays = [hidden, row_of(inner, fixed[0], t), fixed[1]]
+        hidden = inner.offer(costly(inner, inner.changed(hidden)))
+        for n, rows in enumerate(stacks):
+            inner.budget = 2
+            kept = inner.changed(inner.recent([y for y in inner.arrays if y.shape == row]))
+            kept = inner.reshape(kept, [1, *row.dims])
+            stacks[n] = write(inner, rows, kept, corner(inner, rows, t))
+        return [hidden, *stacks]
+
+    def backward(inner, counter, state, fixed):
+        (total,), t = state, place(inner, counter, inner.chance(0.7))
+        for rows in fixed[:count]:
+            at = t if inner.chance(0.9) else inner.derived(t, trips)
+            total = tamed(inner, combined(inner, total, row_of(inner, rows, at)))
+        return [total]
+
+    falls, blank = s.chance(0.2), [s.full(stack, 0)] * count
+    last = counted_loop(
+        s, [s.array(row), *blank], [s.array(stack), s.array(row)], trips, 1, forward
+    )
+    stacks = [s.arrays.pop() for _ in range(count)]
+    s.arrays += stacks[: s.chance(0.15)]
+    s.offer(counted_loop(s, [last], stacks, trips, 1, backward))
+    return s.changed(x)
+
+
+RECURRENCES = {recurrence: 2.5, there_and_back: 0.7}

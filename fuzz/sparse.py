@@ -142,7 +142,8 @@ def change_row(s, x):
     sizes = [1, *x.shape.dims[1:]]
     starts = s.starts(x.shape.dims, sizes)
     row, fits = s.dynamic_slice(x, starts, sizes), s.mask()
-    new = s.reshape(s.changed(s.reshape(row, sizes[1:])), sizes)
+    part = s.reshape(row, sizes[1:])
+    new = s.reshape(set_slice(s, part) if s.chance(0.4) else s.changed(part), sizes)
     return write(s, x, s.select(fits, new, row) if s.chance(0.5) else new, starts)
 
 
@@ -171,5 +172,5 @@ def add_inner_sum(s, x):
 
 SPARSE = {
     **{masked_write: 3, add_terms: 3, split_and_join: 1, propose: 2},
-    **{restack: 1, change_row: 2, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
+    **{restack: 1, change_row: 3, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
 }

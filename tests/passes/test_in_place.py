@@ -210,18 +210,64 @@ def sweep(x, i, u, trips=9):
     return lax.fori_loop(0, trips, step, x.at[i].set(u))
 
 
-def test_so_does_a_counted_loop_under_a_batched_branch():
+def maybe_sweep(x, i, u):
+    return lax.cond(u[0] > 0, lambda: sweep(x, i, u), lambda: x)
+
+
+def bubble_each(x, i, u):
+    return lax.fori_loop(0, i % 3, lambda k, x: bubble(x.at[i].add(u), i + k), x)
+
+
+AROUND_LOOPS = {
+    "counted": maybe_sweep,
+    "unknown length": lambda x, i, u: lax.cond(u[0] > 0, lambda: bubble(x, i), lambda: x),
+    "both sides": lambda x, i, u: lax.cond(u[0] > 0, lambda: bubble(x, i), lambda: sweep(x, i, u)),
+    "switch": lambda x, i, u: lax.switch(
+        i % 3, [lambda: bubble(x, i), lambda: x.at[i].set(u), lambda: sweep(x, i, u, i % 4)]
+    ),
+    "while": bubble_each,
+    "three deep": lambda x, i, u: lax.cond(u[1] > 0, lambda: bubble_each(x, i, u), lambda: x),
+}
+
+
+@pytest.mark.parametrize("name", AROUND_LOOPS)
+def test_so_does_a_loop_that_only_some_members_of_a_batch_run(name):
+    assert_in_place(compiled(batched(scanned(AROUND_LOOPS[name]))))
+
+
+def test_so_does_the_gradient_of_such_a_batch():
+    steps = np.tile(INDICES, 5), np.tile(ROW_VALUES, (5, 1))
+    assert_in_place(compiled(gradient(batched(scanned(maybe_sweep))), TABLE, *steps))
+
+
+def test_so_does_a_short_counted_loop_whose_dropped_version_is_read():
     def step(x, i, u):
-        return lax.cond(u[0] > 0, lambda: sweep(x, i, u), lambda: x)
+        new = sweep(x, i, u)
+        return jnp.where(u[0] > 0, new, x), new[i + 1]
 
     assert_in_place(compiled(batched(scanned(step))))
 
 
-def test_but_a_loop_of_unknown_length_cannot_be_undone():
-    def step(x, i, u):
-        return lax.cond(u[0] > 0, lambda: sweep(x, i, u, i % 3), lambda: x)
+@pytest.mark.parametrize("leak", [lambda new: new[:, 1, 0], lambda new: new[::-1, 1, 0]])
+def test_a_longer_one_runs_for_all_members_if_that_shows(leak):
+    def step(x, given):
+        i, u = given
+        new, chosen = jax.vmap(bubble, (0, 0))(x, jnp.stack([i, i + 9])), u[:2] > 0
+        return jnp.where(chosen[:, None, None], new, x), jnp.where(~chosen, leak(new), 0)
 
-    assert any(copy.in_loop for copy in compiled(batched(scanned(step))).report.copies)
+    program = compiled(lambda x, *given: lax.scan(step, jnp.stack([x, -x]), given))
+    assert any(copy.in_loop for copy in program.report.copies)
+
+
+def test_a_search_ends_for_members_that_skip_the_write_it_looks_for():
+    def mark_and_find(x, i):
+        x = bubble(x, i).at[20, 0].set(99.0)
+        return x, lax.while_loop(lambda k: x[k % 32, 0] != 99, lambda k: k + 1, i % 5)
+
+    def step(x, i, u):
+        return lax.cond(u[0] > 0, lambda: mark_and_find(x, i), lambda: (x, i))
+
+    assert_in_place(compiled(batched(scanned(step))))
 
 
 def test_so_does_a_batched_while():

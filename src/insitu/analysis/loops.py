@@ -1,12 +1,12 @@
-"""Counters and trip counts of `loop` instructions."""
+"""The parts of a `loop` or a `case`, and a loop's counters and trip count."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from insitu.hlo import Instruction
+from insitu.hlo import Computation, Instruction
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,20 @@ class Progression:
     def bounds(self) -> tuple[int, int]:
         last = self.first + self.step * (self.count - 1)
         return min(self.first, last), max(self.first, last)
+
+
+def has_bodies(inst: Instruction) -> bool:
+    return inst.opcode in ("loop", "case")
+
+
+def passed_operands(control: Instruction) -> list[Instruction]:
+    """Those that become the parameters of what it calls: all but a case's selector."""
+    return control.operands[1:] if control.opcode == "case" else control.operands
+
+
+def result_bodies(control: Instruction) -> Sequence[Computation]:
+    """The computations that give its results: all but a loop's condition."""
+    return [control.attrs["body"]] if control.opcode == "loop" else control.called
 
 
 def state_size(loop: Instruction) -> int:

@@ -11,9 +11,8 @@ from insitu.hlo import Instruction, Kind, Shape, kind_of
 from insitu.hlo.indexing import scatter_operands
 
 SMALL_ELEMENTS = 80
-MAX_REGION_SIZE = (
-    1200  # LLVM's time grows faster than a function does, and threads share functions.
-)
+# LLVM's time grows faster than a function does, and threads can share out smaller ones.
+MAX_REGION_SIZE = 1200
 _TYPICAL_LANES = 8
 
 

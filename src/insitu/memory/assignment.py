@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from insitu.analysis.aliasing import AliasAnalysis, Position, Value
 from insitu.analysis.claims import inherited_operands
+from insitu.analysis.loops import has_bodies, passed_operands
 from insitu.analysis.registers import is_small
 from insitu.hlo import Computation, Instruction, Module
 from insitu.memory.buffers import Buffer, Rotation, Space
@@ -94,7 +95,7 @@ class _Assigner:
             self.assignment.rotations[computation].join_pools()
         self.assignment.buffers.update((at, c.buffer) for at, c in places.items() if c.buffer)
         for inst in computation.instructions:
-            if inst.opcode in ("loop", "case"):
+            if has_bodies(inst):
                 self.descend(inst)
 
     def find_chains(self) -> dict[Position, _Chain]:
@@ -141,7 +142,7 @@ class _Assigner:
         """Last first, so an operand that dies in a kernel can be made where the result goes."""
         for chain in sorted(dict.fromkeys(self.chains.values()), key=lambda c: -c.start):
             buffer = chain.buffer = chain.buffer or Buffer(chain.size, chain.maker.name)
-            if chain.maker.opcode in ("loop", "case"):
+            if has_bodies(chain.maker):
                 continue
             for operand in chain.maker.operands:
                 old = None if is_small(operand.shape) else self.chain(operand)
@@ -150,11 +151,10 @@ class _Assigner:
 
     def descend(self, inst: Instruction) -> None:
         buffers = self.assignment.buffers
-        given = [buffers.get(Position(operand)) for operand in inst.operands]
+        arguments = [buffers.get(Position(operand)) for operand in passed_operands(inst)]
         results = [buffers.get(Position(inst, at)) for at, _ in inst.shape.leaves()]
         for callee in inst.called:
             targets = [] if callee is inst.attrs.get("condition") else results
-            arguments = given[inst.opcode == "case" :]
             _Assigner(self.assignment, self.aliases, self.can_share, callee).run(arguments, targets)
 
 

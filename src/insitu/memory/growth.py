@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from insitu.analysis.aliasing import Value
 from insitu.analysis.claims import first_definition, inherited_operands, large_operands
 from insitu.analysis.registers import is_small, is_view
-from insitu.hlo import Computation, Instruction
+from insitu.hlo import Computation, Instruction, Kind, kind_of
 
 
 class Growth:
@@ -48,11 +48,8 @@ class Growth:
 
 
 def _new_bytes(inst: Instruction) -> int:
-    if is_small(inst.shape) or is_view(inst) or inst.opcode in _NAMING:
+    if is_small(inst.shape) or is_view(inst) or kind_of(inst) is Kind.STRUCTURE:
         return 0
     inherited = inherited_operands(inst)
     leaves = enumerate(inst.shape.leaves())
     return sum(leaf.bytes for n, (_, leaf) in leaves if n not in inherited and not is_small(leaf))
-
-
-_NAMING = ("parameter", "constant", "undefined", "tuple", "get-tuple-element")

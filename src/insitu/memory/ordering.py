@@ -19,6 +19,7 @@ from itertools import count, pairwise
 from insitu.analysis.access import can_share_buffer
 from insitu.analysis.aliasing import AliasAnalysis, Position, Value
 from insitu.analysis.claims import claimed_operands, first_definition, large_operands
+from insitu.analysis.loops import state_size
 from insitu.analysis.registers import is_small, runs_in_registers
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.ops import has_effect
@@ -96,7 +97,7 @@ class _Planner:
         _Scheduler(self, computation, owned, replaced).run()
         for inst in computation.instructions:
             if inst.opcode == "loop":
-                state = inst.attrs["body"].parameters[: len(inst.shape.elements)]
+                state = inst.attrs["body"].parameters[: state_size(inst)]
                 self.visit(inst.attrs["condition"], [], {})
                 self.visit(inst.attrs["body"], state, dict(enumerate(state)))
             elif inst.opcode == "case":

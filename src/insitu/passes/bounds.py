@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from insitu.analysis.access import window_of
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import has_bodies, state_size
 from insitu.analysis.ranges import Ranges
 from insitu.hlo import Computation, Instruction, Module
 
@@ -16,7 +16,7 @@ def mark_starts_in_bounds(module: Module) -> None:
 def _visit(computation: Computation, ranges: Ranges) -> None:
     for inst in computation.instructions:
         ranges.learn(inst)
-        if inst.opcode in ("loop", "case"):
+        if has_bodies(inst):
             _enter(inst, ranges)
         elif inst.opcode != "slice" and (window := window_of(inst)):
             spans = zip(*window, inst.operands[0].shape.dims, strict=True)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
+from insitu.analysis.loops import has_bodies, passed_operands, result_bodies, state_size
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import tuple_shape
-
-_BODIES = ("loop", "case")
 
 
 def remove_dead_code(module: Module) -> None:
@@ -29,7 +26,7 @@ class _Liveness:
             for inst in computation.instructions:
                 if has_effect(inst):
                     self.pending.append(inst)
-                if inst.opcode in _BODIES:
+                if has_bodies(inst):
                     self.results[inst] = set()
                     self.caller.update((p, inst) for body in inst.called for p in body.parameters)
                 else:
@@ -47,24 +44,24 @@ class _Liveness:
             self.pending.append(inst.operands[0])
         elif caller := self.caller.get(inst):
             number = inst.attrs["number"]
-            self.pending.append(caller.operands[number + (caller.opcode == "case")])
-            if caller.opcode == "loop" and number < len(caller.shape.elements):
+            self.pending.append(passed_operands(caller)[number])
+            if caller.opcode == "loop" and number < state_size(caller):
                 self.need_result(caller, number)
         else:
             self.pending += inst.operands
-            if inst.opcode == "get-tuple-element" and inst.operands[0].opcode in _BODIES:
+            if inst.opcode == "get-tuple-element" and has_bodies(inst.operands[0]):
                 self.need_result(inst.operands[0], inst.attrs["index"])
 
     def need_result(self, inst: Instruction, index: int) -> None:
         self.results[inst].add(index)
-        self.pending += [body.root.operands[index] for body in _bodies(inst)]
+        self.pending += [body.root.operands[index] for body in result_bodies(inst)]
         if inst.opcode == "loop":
             self.pending.append(inst.operands[index])
 
     def sweep(self, computation: Computation) -> None:
         renumbered = {}
         for inst in computation.instructions:
-            if inst.opcode in _BODIES and inst in self.live:
+            if has_bodies(inst) and inst in self.live:
                 renumbered[inst] = self.shrink(inst)
             elif inst.opcode == "get-tuple-element" and inst in self.live:
                 if numbers := renumbered.get(inst.operands[0]):
@@ -79,7 +76,7 @@ class _Liveness:
         """Drop a loop's or case's dead results and operands. Returns the results' new numbers."""
         kept = sorted(self.results[inst])
         inst.shape = tuple_shape(inst.shape.elements[n] for n in kept)
-        for body in _bodies(inst):
+        for body in result_bodies(inst):
             body.root.operands = [body.root.operands[n] for n in kept]
             body.root.shape = inst.shape
         used = {p.attrs["number"] for c in inst.called for p in c.parameters if p in self.live}
@@ -89,10 +86,6 @@ class _Liveness:
         for callee in inst.called:
             _keep_parameters(callee, numbers)
         return {old: new for new, old in enumerate(kept)}
-
-
-def _bodies(inst: Instruction) -> Iterable[Computation]:
-    return [inst.attrs["body"]] if inst.opcode == "loop" else inst.called
 
 
 def _keep_parameters(computation: Computation, numbers: list[int]) -> None:

@@ -16,10 +16,12 @@ from dataclasses import dataclass, field, replace
 from insitu.analysis.access import elements_read_elsewhere, is_uniform, keeps_position, window_of
 from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.claims import claimed_operands
+from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import has_effect, overwritten_operands
+from insitu.passes.patterns import without_reshapes
 
 MAX_KERNEL_INSTRUCTIONS = 400
 MAX_KERNEL_DEPTH = 120
@@ -124,7 +126,7 @@ def scheduled_computations(module: Module) -> list[Computation]:
     found = [module.entry]
     for computation in found:
         for inst in computation.instructions:
-            found += inst.called if inst.opcode in ("loop", "case") else ()
+            found += inst.called if has_bodies(inst) else ()
     return found
 
 
@@ -260,9 +262,7 @@ def _made_apart(update: Instruction) -> list[Instruction]:
     """An update's new elements, if storing them takes less than setting aside what they read."""
     if update.opcode != "dynamic-update-slice":
         return []
-    new = update.operands[1]
-    while new.opcode == "reshape":
-        new = new.operands[0]
+    new = without_reshapes(update.operands[1])
     return [new] if elements_read_elsewhere(update) > new.shape.size else []
 
 

@@ -15,6 +15,12 @@ def splat_value(inst: Instruction) -> Any:
     return inst.literal.item() if inst.opcode == "constant" and inst.shape.size == 1 else None
 
 
+def without_reshapes(x: Instruction) -> Instruction:
+    while x.opcode == "reshape":
+        x = x.operands[0]
+    return x
+
+
 def without_ones(dims: tuple[int, ...]) -> list[int]:
     return [size for size in dims if size != 1]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from insitu.analysis.claims import claimed_operands
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import passed_operands, state_size
 from insitu.analysis.registers import is_view
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.ops import overwritten_operands
@@ -32,7 +32,7 @@ class History:
         caller = self.caller.get(self.home[array]) if array.opcode == "parameter" else None
         if caller is None:
             return None
-        return caller, unviewed(caller.operands[array.attrs["number"] + (caller.opcode == "case")])
+        return caller, unviewed(passed_operands(caller)[array.attrs["number"]])
 
     def is_state(self, array: Instruction) -> bool:
         caller, _ = self.passed_as(array) or (None, None)
@@ -83,7 +83,7 @@ def _readers(instructions: list[Instruction], array: Instruction) -> Iterator[In
 def _as_parameters(inst: Instruction, array: Instruction) -> list[tuple[Instruction, Computation]]:
     if inst.opcode not in ("loop", "case", "fusion"):
         return []
-    given = list(map(unviewed, inst.operands[inst.opcode == "case" :]))
+    given = list(map(unviewed, passed_operands(inst)))
     return [
         (parameter, callee)
         for callee in inst.called

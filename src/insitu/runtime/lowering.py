@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from insitu.analysis.aliasing import Position
-from insitu.analysis.loops import trip_count
+from insitu.analysis.loops import has_bodies, trip_count
 from insitu.analysis.registers import (
     MAX_REGION_SIZE,
     code_size,
@@ -108,7 +108,7 @@ class _Sequence:
                 region.arrays[operand] = buffer
         if kind_of(inst) is Kind.UPDATE and not is_small(inst.shape):
             region.updated += [buffers[Position(inst, at)] for at, _ in inst.shape.leaves()]
-        for callee in inst.called if inst.opcode in ("loop", "case") else ():
+        for callee in inst.called if has_bodies(inst) else ():
             if rotation := self.assignment.rotations.get(callee):
                 region.rotations[callee] = rotation
             for inner in callee.instructions:

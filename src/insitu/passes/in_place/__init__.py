@@ -9,6 +9,7 @@ from insitu.hlo import Computation, Instruction, Module
 from insitu.passes.dead_code import remove_dead_code
 from insitu.passes.in_place import (
     branches,
+    idle,
     patches,
     peeks,
     put_back,
@@ -23,6 +24,7 @@ from insitu.passes.in_place import (
 from insitu.passes.in_place.chains import can_overwrite
 from insitu.passes.in_place.editor import FALLBACK, Editor
 from insitu.passes.in_place.places import is_large
+from insitu.passes.simplify import simplify
 
 MAX_ROUNDS = 6
 
@@ -31,6 +33,7 @@ STAGES: list[Stage] = [
     residuals.stack_less,
     scans.write_over_inputs,
     sums.accumulate_inside,  # Before the bodies' sums become updates, which hides that they add.
+    idle.leave_idle_members_alone,  # While the selects that it looks for are still there.
     patches.patch_in_place,
     put_back.restack_in_place,
     put_back.back_up_if_dropped,
@@ -47,6 +50,10 @@ STAGES: list[Stage] = [
 
 def keep_updates_in_place(module: Module) -> None:
     """A rewrite in a body can make one possible outside it, so this goes round until none is."""
+    if _has_large_selects_inside(module) and _edit(
+        module.entry, _donated(module), [residuals.stack_less]
+    ):
+        simplify(module)  # Masks that were stacked apart now turn out to be one.
     for _ in range(MAX_ROUNDS):
         if not _edit(module.entry, _donated(module), STAGES):
             break
@@ -65,6 +72,11 @@ def run_routines_on_slices(module: Module) -> None:
     _edit(module.entry, (), [routines.call_on_slices])
 
 
+def _has_large_selects_inside(module: Module) -> bool:
+    inner = (x for callee in module.computations[:-1] for x in callee.instructions)
+    return any(inst.opcode == "select" and is_large(inst.shape) for inst in inner)
+
+
 def _donated(module: Module) -> list[Instruction]:
     return [module.entry.parameters[number] for number, _ in module.aliases.values()]
 
@@ -76,10 +88,11 @@ def _edit(
         is_large(inst.shape) for inst in computation.instructions
     ):
         return False
-    b, changed = Editor(computation, owned), False
+    b = Editor(computation, owned)
     for stage in stages:
         stage(b)
-        changed |= b.finish_edits()
+        b.finish_edits()
+    changed = b.has_edited
     for inst in b.live(["loop", "case"]):
         for callee in inst.called:
             if inst.opcode == "case":

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 
+from insitu.analysis.loops import has_bodies, result_bodies, trip_count
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.passes.in_place.editor import Editor, is_elementwise
-from insitu.passes.in_place.places import is_large, is_read, is_update
+from insitu.passes.in_place.places import is_large, is_read, is_update, written_size
+from insitu.passes.patterns import without_reshapes
 
 
 def operand_behind(control: Instruction, index: int) -> int | None:
     """The operand that a result of a loop or a case is, but for the updates made to it."""
-    bodies = [control.attrs["body"]] if control.opcode == "loop" else control.called
-    firsts = [first_version(body.root.operands[index]) for body in bodies]
+    firsts = (x for body in result_bodies(control) for x in _sources(body.root.operands[index]))
     numbers = {x.attrs["number"] if x.opcode == "parameter" else None for x in firsts}
     number = numbers.pop()
     if numbers or number is None:
@@ -23,12 +24,24 @@ def operand_behind(control: Instruction, index: int) -> int | None:
     return int(number) + 1
 
 
+def _sources(top: Instruction) -> Iterator[Instruction]:
+    """The arrays that it is a version of, whichever side each select on the way takes."""
+    pending, seen = [top], {top}
+    while pending:
+        x = pending.pop()
+        earlier = x.operands[1:] if x.opcode == "select" else [*filter(None, [previous_version(x)])]
+        if not earlier:
+            yield x
+        pending += (version for version in earlier if version not in seen)
+        seen.update(earlier)
+
+
 def previous_version(x: Instruction, through_control: bool = True) -> Instruction | None:
     if x.opcode == "reshape" or is_update(x):
         return x.operands[0]
     if through_control and x.opcode == "get-tuple-element":
         control = x.operands[0]
-        if control.opcode in ("loop", "case"):
+        if has_bodies(control):
             number = operand_behind(control, x.attrs["index"])
             return None if number is None else control.operands[number]
     return None
@@ -47,6 +60,21 @@ def first_version(x: Instruction) -> Instruction:
     return first
 
 
+def elements_written(version: Instruction) -> int | None:
+    """The most that making it from the previous version writes, if that is known in advance."""
+    if version.opcode != "get-tuple-element":
+        return written_size(version) if is_update(version) else 0
+    control, most = version.operands[0], 0
+    runs = trip_count(control) if control.opcode == "loop" else 1
+    for body in result_bodies(control):
+        *steps, _ = versions(body.root.operands[version.attrs["index"]])
+        counts = list(map(elements_written, steps))
+        if runs is None or None in counts:
+            return None
+        most = max(most, runs * sum(filter(None, counts)))
+    return most
+
+
 def since_common_version(
     x: Instruction, y: Instruction, limit: int, through_control: bool = False
 ) -> tuple[Instruction, list[Instruction], list[Instruction]] | None:
@@ -60,12 +88,6 @@ def since_common_version(
         if common := one if one in ys else other if other in xs else None:
             return common, xs[: xs.index(common)][::-1], ys[: ys.index(common)][::-1]
     return None
-
-
-def without_reshapes(x: Instruction) -> Instruction:
-    while x.opcode == "reshape":
-        x = x.operands[0]
-    return x
 
 
 def uses(b: Editor, x: Instruction) -> list[tuple[Instruction, Instruction]]:

@@ -13,8 +13,9 @@ from itertools import pairwise
 from typing import Any
 
 from insitu.analysis.access import keeps_position
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import passed_operands, state_size
 from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo.ir import Origin
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import Dims, tuple_shape
 from insitu.passes.rewrite import value_key
@@ -33,9 +34,15 @@ def compact(x: Instruction) -> tuple[Instruction, Dims]:
 class Editor(Builder):
     """`owned` are the parameters that the computation may overwrite."""
 
-    def __init__(self, computation: Computation, owned: Collection[Instruction] = ()) -> None:
-        super().__init__()
-        self.computation, self.owned, self.changed = computation, owned, False
+    def __init__(
+        self,
+        computation: Computation,
+        owned: Collection[Instruction] = (),
+        origin: Origin | None = None,
+    ) -> None:
+        super().__init__(origin)
+        self.computation, self.owned = computation, owned
+        self.has_edited = self._is_unordered = False
         self.users = computation.users()
         self._known: dict[Hashable, Instruction] = {}
 
@@ -118,7 +125,8 @@ class Editor(Builder):
             self._attach(value)
 
     def _attach(self, top: Instruction) -> None:
-        self.changed, pending = True, [] if top in self.users else [top]
+        self.has_edited = self._is_unordered = True
+        pending = [] if top in self.users else [top]
         self.users.setdefault(top, [])
         while pending:
             inst = pending.pop()
@@ -158,15 +166,15 @@ class Editor(Builder):
         while pending and on not in seen:
             found = [x for x in self._needs(pending.pop()) if x not in seen]
             seen.update(found)
-            pending += (
-                x for x in found if self.changed or self.position[x] > self.position.get(on, -1)
-            )
+            if not self._is_unordered:
+                found = [x for x in found if self.position[x] > self.position.get(on, -1)]
+            pending += found
         return on in seen
 
-    def finish_edits(self) -> bool:
-        """Put the computation in order again. Returns whether anything had changed."""
-        if not self.changed:
-            return False
+    def finish_edits(self) -> None:
+        """Put the computation in order again."""
+        if not self._is_unordered:
+            return
         computation = self.computation
         order = dict.fromkeys(computation.parameters)
         for top in (*self.live(), computation.root):
@@ -177,9 +185,8 @@ class Editor(Builder):
                 else:
                     order[stack.pop()] = None
         order[computation.root] = order.pop(computation.root)
-        computation.instructions, self.changed = list(order), False
+        computation.instructions, self._is_unordered = list(order), False
         self.__dict__.pop("position", None)
-        return True
 
     def choose(
         self,
@@ -268,7 +275,7 @@ def _insert_parameter(computation: Computation, number: int, like: Instruction) 
 
 def parameters_for(control: Instruction, value: Instruction) -> list[int]:
     """The numbers of the parameters through which a loop or a case gets a value."""
-    return [n for n, x in enumerate(control.operands[control.opcode == "case" :]) if x is value]
+    return [n for n, x in enumerate(passed_operands(control)) if x is value]
 
 
 def is_elementwise(inst: Instruction) -> bool:

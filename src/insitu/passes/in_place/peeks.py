@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from insitu.analysis.combiners import identity_of
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import has_bodies, state_size
 from insitu.hlo import Computation, Instruction, Kind, kind_of
-from insitu.passes.in_place.chains import can_overwrite, reads_little, uses, without_reshapes
+from insitu.passes.in_place.chains import can_overwrite, reads_little, uses
 from insitu.passes.in_place.editor import Editor, parameters_for
 from insitu.passes.in_place.places import (
     UPDATES,
@@ -19,6 +19,7 @@ from insitu.passes.in_place.places import (
 from insitu.passes.in_place.reading import Reader, can_read_through
 from insitu.passes.in_place.sparse import outline_of
 from insitu.passes.in_place.views import keeps_runs
+from insitu.passes.patterns import without_reshapes
 
 MAX_READS = 32
 MAX_CHAIN = 8
@@ -108,7 +109,7 @@ _WRITERS = (Kind.UPDATE, Kind.CONTROL)
 
 
 def _body_reads_little(control: Instruction, x: Instruction) -> bool:
-    if control.opcode not in ("loop", "case"):
+    if not has_bodies(control):
         return False
     numbers = parameters_for(control, x)
     if control.opcode == "loop" and numbers[0] < state_size(control):

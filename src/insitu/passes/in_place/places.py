@@ -256,6 +256,15 @@ def place_of(b: Editor, inst: Instruction) -> Place:
     return box(whole, sizes, dict(enumerate(starts)))
 
 
+def padded_place(b: Editor, pad: Instruction) -> Place | None:
+    """Where a `pad` puts its operand, if all of that lands in one small box."""
+    x, padding = pad.operands[0], pad.attrs["padding"]
+    if any(p.low < 0 or p.high < 0 or p.interior for p in padding):
+        return None
+    starts = {axis: b.index(p.low) for axis, p in enumerate(padding)}
+    return box(pad.shape.dims, x.shape.dims, starts) if is_few(x.shape.size, pad.shape) else None
+
+
 def box(whole: Dims, sizes: Dims, starts: Mapping[int, Instruction | None]) -> Place:
     axes = range(len(whole))
     return Place(whole, sizes, tuple(starts.get(a) if sizes[a] < whole[a] else None for a in axes))

@@ -15,7 +15,6 @@ from insitu.passes.in_place.chains import (
     is_needed_after,
     kept_arrays,
     versions,
-    without_reshapes,
 )
 from insitu.passes.in_place.editor import Editor, compact
 from insitu.passes.in_place.places import (
@@ -31,7 +30,7 @@ from insitu.passes.in_place.places import (
     written_size,
 )
 from insitu.passes.in_place.views import pass_whole_array
-from insitu.passes.patterns import real_axes
+from insitu.passes.patterns import real_axes, without_reshapes
 
 MAX_SLICES = 256
 

@@ -11,10 +11,10 @@ from insitu.analysis.claims import claimed_operands
 from insitu.hlo import Builder, Instruction, Kind, kind_of
 from insitu.hlo.collectives import COLLECTIVES
 from insitu.hlo.ops import has_effect, overwritten_operands
-from insitu.passes.in_place.chains import uses, without_reshapes
+from insitu.passes.in_place.chains import uses
 from insitu.passes.in_place.editor import Editor
 from insitu.passes.in_place.places import is_large
-from insitu.passes.patterns import real_axes
+from insitu.passes.patterns import real_axes, without_reshapes
 
 
 def call_on_slices(b: Editor) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from insitu.analysis.access import window_of
 from insitu.analysis.loops import progressions, state_size, trip_count
 from insitu.hlo import Instruction
-from insitu.passes.in_place.chains import can_overwrite, is_needed_after, uses, without_reshapes
+from insitu.passes.in_place.chains import can_overwrite, is_needed_after, uses
 from insitu.passes.in_place.editor import Editor, parameters_for
 from insitu.passes.in_place.places import is_large
 from insitu.passes.in_place.put_back import round_of
+from insitu.passes.patterns import without_reshapes
 
 
 @dataclass(frozen=True)

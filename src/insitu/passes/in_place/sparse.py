@@ -15,10 +15,10 @@ from insitu.passes.in_place.editor import Editor, compact, is_elementwise
 from insitu.passes.in_place.one_hot import one_hot_mask
 from insitu.passes.in_place.places import (
     Place,
-    box,
     is_few,
     is_update,
     matching_axes,
+    padded_place,
     place_of,
     written_size,
 )
@@ -121,13 +121,10 @@ class _Outliner:
         return replace(inner, places=tuple(places)).including(x)
 
     def of_pad(self, pad: Instruction) -> Outline:
-        (x, filler), padding = pad.operands, pad.attrs["padding"]
-        if filler.opcode != "constant" or any(p.low < 0 or p.high < 0 for p in padding):
+        filler, place = pad.operands[1], padded_place(self.b, pad)
+        if filler.opcode != "constant" or not place:
             return Outline(pad)
-        if not is_few(x.shape.size, pad.shape):
-            return Outline(pad)
-        starts = {axis: self.b.index(p.low) for axis, p in enumerate(padding)}
-        return Outline(filler.literal, (box(pad.shape.dims, x.shape.dims, starts),)).including(pad)
+        return Outline(filler.literal, (place,)).including(pad)
 
     def of_elementwise(self, x: Instruction, assumed: Assumed, depth: int) -> Outline | None:
         if x.opcode == "select":

@@ -9,17 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import has_bodies, state_size
 from insitu.hlo import Computation, Instruction
 from insitu.passes.in_place.chains import can_overwrite, is_needed_after
 from insitu.passes.in_place.editor import Editor
 from insitu.passes.in_place.places import (
     SET,
     Write,
-    box,
-    is_few,
     is_large,
     is_update,
+    padded_place,
     write_of,
     written_size,
 )
@@ -91,13 +90,8 @@ def _negated(b: Editor, terms: _Terms | None) -> _Terms | None:
 
 
 def _padded_term(b: Editor, pad: Instruction) -> _Terms | None:
-    (x, filler), padding = pad.operands, pad.attrs["padding"]
-    if any(p.low < 0 or p.high < 0 or p.interior for p in padding):
-        return None
-    if not _is_zero(filler) or not is_few(x.shape.size, pad.shape):
-        return None
-    starts = {axis: b.index(p.low) for axis, p in enumerate(padding)}
-    return _Terms([Write(box(pad.shape.dims, x.shape.dims, starts), x, "add")])
+    (x, filler), place = pad.operands, padded_place(b, pad)
+    return _Terms([Write(place, x, "add")]) if place and _is_zero(filler) else None
 
 
 def _selected_terms(b: Editor, select: Instruction, depth: int) -> _Terms | None:
@@ -184,7 +178,7 @@ def _addends(b: Editor, top: Instruction) -> list[Instruction]:
 def _is_built_on_zeros(x: Instruction) -> bool:
     """Whether it is a result of a loop or a case that does nothing but add sparse terms to it."""
     control = x.operands[0] if x.opcode == "get-tuple-element" else x
-    if control is x or control.opcode not in ("loop", "case"):
+    if control is x or not has_bodies(control):
         return False
     index = x.attrs["index"]
     if control.opcode == "case":

@@ -1,4 +1,4 @@
-"""select(p, loop(x), x), which `vmap` makes of a branch around a loop, runs the loop on x itself.
+"""select(p, loop(x), x) runs a short loop on x itself, where `idle` cannot keep members out of it.
 
 The loop logs what it overwrites, and a second loop puts that back where the old array is chosen.
 """
@@ -61,8 +61,8 @@ def undo_where_unwanted(b: Editor) -> None:
 
 def _updates_in(result: Instruction) -> list[Instruction]:
     """What a loop's body does to an element of the state, latest first."""
-    body = result.operands[0].attrs["body"]
-    return list(versions(body.root.operands[result.attrs["index"]]))[:-1]
+    following = result.operands[0].attrs["body"].root.operands[result.attrs["index"]]
+    return [x for x in versions(following) if x.opcode != "parameter"]
 
 
 def _logged_size(step: Instruction) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from insitu.analysis.access import keeps_position
+from insitu.analysis.combiners import neutral_number
 from insitu.analysis.ranges import is_negative_test, wrapped_index
 from insitu.hlo import OPS, Instruction, Kind
 from insitu.hlo.shape import PRED
@@ -52,14 +53,10 @@ def neutral_operand(_: Rewriter, inst: Instruction) -> Instruction | None:
         return x
     if value is None or dtype.kind == "complex":
         return None
-    if inst.opcode in ("maximum", "minimum"):
-        extremes = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-        return x if value == extremes[inst.opcode == "minimum"] else None
-    if inst.opcode in ("and", "or"):
-        ones = -1 if dtype.kind == "signed" else dtype.limits[1]
-        neutral, absorbing = (ones, 0) if inst.opcode == "and" else (0, ones)
-        return x if value == neutral else y if value == absorbing else None
-    return x if value == (inst.opcode in ("multiply", "divide", "power")) else None
+    if value == _RIGHT_NEUTRAL.get(inst.opcode, neutral_number(inst.opcode, dtype)):
+        return x
+    dual = {"and": "or", "or": "and"}.get(inst.opcode)
+    return y if dual and value == neutral_number(dual, dtype) else None
 
 
 def redundant_bound(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -120,7 +117,27 @@ def settled_select(b: Rewriter, inst: Instruction) -> Instruction | None:
         return x if value else y
     if test.opcode == "not":
         return b.op("select", test.operands[0], y, x)
+    if test.opcode == "broadcast" and test.operands[0].opcode == "not":
+        return b.op("select", b.clone(test, test.operands[0].operands), y, x)
     return b.select(test, x, y) if test.shape.rank != x.shape.rank else None
+
+
+def repeated_select(b: Rewriter, inst: Instruction) -> Instruction | None:
+    test, *sides = inst.operands
+    known = [
+        x.operands[n] if x.opcode == "select" and x.operands[0] is test else x
+        for n, x in enumerate(sides, 1)
+    ]
+    return None if known == sides else b.op("select", test, *known)
+
+
+def shares_of_a_select(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """select(p, x, 0) + select(p, 0, y), as in the gradient of a select, is select(p, x, y)."""
+    for first, second in (inst.operands, inst.operands[::-1]):
+        if first.opcode == second.opcode == "select" and first.operands[0] is second.operands[0]:
+            if splat_value(first.operands[2]) == 0 == splat_value(second.operands[1]):
+                return b.op("select", *first.operands[:2], second.operands[2])
+    return None
 
 
 def predicate_as_number(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -128,9 +145,11 @@ def predicate_as_number(b: Rewriter, inst: Instruction) -> Instruction | None:
     x, y = inst.operands
     test = x.operands[0] if x.opcode == "convert" and x.shape.dtype.is_integer else x
     value, direction = splat_value(y), inst.attrs["direction"]
-    if test.shape.dtype is not PRED or value not in (0, 1) or direction not in ("EQ", "NE"):
+    if test.shape.dtype is not PRED or value not in (0, 1):
         return None
-    return test if (direction == "EQ") == value else b.op("not", test)
+    if direction in (("GT", "NE"), ("GE", "EQ"))[value]:
+        return test
+    return b.op("not", test) if direction in (("LE", "EQ"), ("LT", "NE"))[value] else None
 
 
 def negative_is_not_zero(_: Rewriter, inst: Instruction) -> Instruction | None:
@@ -172,23 +191,24 @@ def clamp_as_bounds(b: Rewriter, inst: Instruction) -> Instruction:
     return b.op("minimum", b.op("maximum", x, low), high)
 
 
-_WITH_NEUTRAL = """
-    add subtract multiply divide power and or xor maximum minimum
-    shift-left shift-right-logical shift-right-arithmetic
-"""
+_RIGHT_NEUTRAL = {
+    **dict.fromkeys(["subtract", "shift-left", "shift-right-logical", "shift-right-arithmetic"], 0),
+    **dict.fromkeys(["divide", "power"], 1),
+}
+_COMMUTATIVE = [name for name, op in OPS.items() if op.commutative]
 
 RULES: Rules = merge_rules(
-    {name: [constant_last] for name, op in OPS.items() if op.commutative},
-    {name: [neutral_operand] for name in _WITH_NEUTRAL.split()},
+    {name: [constant_last] for name in _COMMUTATIVE},
+    {name: [neutral_operand] for name in (*_COMMUTATIVE, *_RIGHT_NEUTRAL)},
     {
-        "add": [merge_offsets],
+        "add": [merge_offsets, shares_of_a_select],
         "subtract": [merge_offsets],
         "divide": [constant_reciprocal],
         "power": [small_power],
         "maximum": [redundant_bound],
         "minimum": [redundant_bound],
         "and": [negative_is_not_zero],
-        "select": [settled_select, remainder_as_mask],
+        "select": [settled_select, repeated_select, remainder_as_mask],
         "compare": [predicate_as_number],
         "convert": [same_type],
         "bitcast-convert": [same_type],
