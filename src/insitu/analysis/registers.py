@@ -36,7 +36,9 @@ def code_size(inst: Instruction) -> int:
     """Roughly how many vector instructions it takes in a region."""
     kind = kind_of(inst)
     if kind is Kind.CONTROL:
-        return sum(code_size(i) for callee in inst.called for i in callee.instructions)
+        steps = [i for callee in inst.called for i in callee.instructions]
+        loops = sum(i.opcode == "loop" for i in steps)  # LLVM studies each through those before it.
+        return sum(map(code_size, steps)) + loops**2 // 2
     if kind in (Kind.STRUCTURE, Kind.MOVEMENT):
         return 0
     shapes = [x.shape for x in (inst, *inst.operands) if is_small(x.shape)]

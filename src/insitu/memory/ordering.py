@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import enum
 import heapq
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -165,12 +166,13 @@ class _Scheduler:
             large = dict(large_operands(inst))
             numbers = list(large) if inst is root or not large else claimed_operands(inst)
             values = {n: self.value(operand) for n, operand in large.items()}
+            times_used = Counter(values.values())
             for n in reversed(numbers):
                 value, made = values[n], values[n].definition.instruction
                 conflict, reader = None, None
                 if value in self.borrowed or made.opcode == "constant":
                     conflict = Conflict.NOT_OWNED
-                elif sum(other is value for other in values.values()) > 1:
+                elif times_used[value] > 1:
                     conflict = Conflict.USED_TWICE
                 elif inst is not root and value in kept:
                     conflict, reader = Conflict.READ_LATER, root
@@ -178,7 +180,7 @@ class _Scheduler:
                     conflict = Conflict.USED_TWICE
                 if conflict:
                     instructions += self.give_up(_Claim(inst, value, n), conflict, reader)
-                    values[n] = self.value(inst.operands[n])
+                    times_used[value] -= self.value(inst.operands[n]) is not value
                 elif inst is not root:
                     self.claim(_Claim(inst, value, n))
             instructions.append(inst)

@@ -27,6 +27,9 @@ from insitu.runtime import thunks as t
 
 ScratchSize = Callable[[Instruction], int]
 
+# LLVM's time grows with the square of the number of these in a function, or faster.
+_LEAST_SIZES = {"loop": MAX_REGION_SIZE // 8, "dynamic-slice": 6, "dynamic-update-slice": 6}
+
 
 def lower(module: Module, assignment: Assignment, scratch_size: ScratchSize) -> list[t.Thunk]:
     sequence = _Sequence(assignment, scratch_size)
@@ -89,7 +92,7 @@ class _Sequence:
         if inst.opcode == "get-tuple-element":
             region = self.made_in[inst.operands[0]]
         else:
-            region = self.region(code_size(inst))
+            region = self.region(max(code_size(inst), _LEAST_SIZES.get(inst.opcode, 0)))
             for operand in inst.operands:
                 self.make_available(region, operand)
         region.instructions.append(inst)
