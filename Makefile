@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test lint bench gpu-test gpu-bench
+.PHONY: example test lint packages bench gpu-test gpu-bench
 
 example: $(VENV)/.jax
 	$(BIN)/python examples/event_heap.py
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+packages:
+	$(PYTHON) tools/try_packages.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks

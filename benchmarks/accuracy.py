@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 
 import insitu
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 TYPES = {"f32": np.float32, "f64": np.float64}
 WIDE = np.longdouble

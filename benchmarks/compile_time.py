@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import insitu
-from benchmarks.timing import timed
+from insitu.cli.timing import timed
 
 
 def small_arrays(steps):

@@ -16,7 +16,7 @@ import jax
 import insitu
 from benchmarks.programs import CORE, WORKLOADS
 from benchmarks.rivals import check, finished
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 LOOPS_IN_GRAPHS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",

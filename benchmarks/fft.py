@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import insitu
-from benchmarks.timing import best_times, timed
+from insitu.cli.timing import best_times, timed
 
 CASES = [
     *(f"fft:{2**n}" for n in (6, 8, 10, 12, 14, 16, 18, 20)),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import insitu
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 SIDE = 6144  # 151 MB an array, far more than the caches hold
 # Each function, and how many arrays' worth it moves.

@@ -12,7 +12,7 @@ from jax import lax
 
 import insitu
 from benchmarks.rivals import finished
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 
 def pooling_gradient(size, stride, padding):

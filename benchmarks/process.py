@@ -20,7 +20,7 @@ import numpy as np
 
 import insitu
 from benchmarks.programs import WORKLOADS
-from benchmarks.timing import best_times, timed
+from insitu.cli.timing import best_times, timed
 
 CALLS_PER_TIMING = 100
 COMPILES, CALLS = 2_000, 1_000_000

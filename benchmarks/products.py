@@ -10,7 +10,7 @@ import argparse
 import os
 from functools import partial
 
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 SQUARES = [f"{n}x{n}x{n}" for n in (16, 32, 64, 128, 256, 512, 1024, 2048)]
 TRANSPOSED = [f"{n}x{n}x{n}{form}" for n in (64, 512) for form in ("nt", "tn", "tt")]

@@ -7,7 +7,7 @@ import numpy as np
 
 import insitu
 from benchmarks.programs import WORKLOADS
-from benchmarks.timing import best_times, timed
+from insitu.cli.timing import best_times, timed
 
 # It cures some of XLA's copies in loops, so the faster of the two settings is the one to beat.
 REGION_ANALYSIS = {"xla_cpu_copy_insertion_use_region_analysis": True}

@@ -11,7 +11,7 @@ from jax import lax
 
 import insitu
 from benchmarks.rivals import finished
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 STEPS = 100
 

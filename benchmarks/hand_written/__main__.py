@@ -13,7 +13,7 @@ import insitu
 from benchmarks.hand_written import in_place, loops
 from benchmarks.programs import CORE
 from benchmarks.rivals import check, finished
-from benchmarks.timing import best_times
+from insitu.cli.timing import best_times
 
 
 def compare(workload):

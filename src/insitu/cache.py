@@ -29,9 +29,7 @@ MAX_ENTRIES = 4096
 MAX_ENTRY_BYTES = 1 << 27
 
 _SUFFIX = ".insitu"
-_OWN_FILE = re.compile(
-    r"[0-9a-f]{64}\w*\.insitu"
-)  # entries, and those that a crash left unfinished
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\w*\.insitu")  # also one that a crash left unfinished
 _CHECKSUM_BYTES = 32
 _TRIMMED_SHARE = 1 / 64
 _untrimmed: dict[Path, float] = {}

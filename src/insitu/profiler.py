@@ -47,8 +47,11 @@ class Profile:
             {
                 "name": self.steps[number].name,
                 "args": {"source": self.steps[number].source},
-                **{"ph": "X", "pid": 1, "tid": 1},
-                **{"ts": (start - origin) / 1e3, "dur": duration / 1e3},
+                "ph": "X",  # a whole span, in microseconds
+                "ts": (start - origin) / 1e3,
+                "dur": duration / 1e3,
+                "pid": 1,
+                "tid": 1,
             }
             for number, start, duration in self._events.tolist()
         ]
@@ -71,10 +74,8 @@ def profile_of(commands: CpuCommandBuffer) -> Profile:
 
 def _describe(thunk: Thunk) -> tuple[str, str | None]:
     """Its kind, result and commonest operations, and the line that most of them came from."""
-    kind, inst = (
-        type(thunk).__name__.removesuffix("Thunk").lower(),
-        getattr(thunk, "instruction", None),
-    )
+    kind = type(thunk).__name__.removesuffix("Thunk").lower()
+    inst = getattr(thunk, "instruction", None)
     if inst and thunk.sequences:
         return kind, inst.source
     top = thunk.instructions if isinstance(thunk, RegionThunk) else [inst] if inst else []
@@ -85,9 +86,8 @@ def _describe(thunk: Thunk) -> tuple[str, str | None]:
     loops = [each for each in work if each.opcode == "loop"]
     sources = Counter(each.source for each in loops[:1] or work if each.source)
     head = f"{kind} {inst.shape}" if inst else kind + " with a loop" * bool(loops)
-    return head + f": {summary}" * bool(summary), max(
-        sources, key=sources.__getitem__, default=None
-    )
+    source = max(sources, key=sources.__getitem__, default=None)
+    return f"{head}: {summary}" if summary else head, source
 
 
 def _with_bodies(instructions: list[Instruction]) -> list[Instruction]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import time
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 from insitu.backends import backend_named
 from insitu.cli.files import as_arguments, load_arrays
 from insitu.cli.scripts import load_script
+from insitu.cli.timing import best_times, timed
 from insitu.errors import Error
 from insitu.executable import Executable
 from insitu.frontend.jit import explain, jit
@@ -25,14 +25,14 @@ from insitu.hlo import Shape, format_module
 from insitu.hlo.shape import Array
 from insitu.sources import read_module
 
-ROUNDS, ROUND_SECONDS = 5, 0.05
-SETTLE_SECONDS = 0.01  # lets one side's spinning threads sleep before the other is timed
-
 
 class _Side(NamedTuple):
     run: Callable[[], Any]
     compile_seconds: float
     temp_bytes: int
+
+    def finish(self) -> Any:
+        return jax.block_until_ready(self.run())
 
 
 def compare(options: Namespace) -> int:
@@ -48,9 +48,8 @@ def compare(options: Namespace) -> int:
     else:
         sides = _sides_of_file(options.file, arrays, options.backend)
     want, got = ([np.array(x) for x in _plain_leaves(side.run())] for side in sides)
-    rounds = [[_best_time(side.run) for side in sides] for _ in range(ROUNDS)]
     rows = {
-        "run (ms)": [min(times) * 1e3 for times in zip(*rounds, strict=True)],
+        "run (ms)": [seconds * 1e3 for seconds in best_times(*(side.finish for side in sides))],
         "compile (ms)": [side.compile_seconds * 1e3 for side in sides],
         "scratch (KiB)": [side.temp_bytes / 1024 for side in sides],
     }
@@ -82,8 +81,8 @@ def _sides_of_function(fn: Any, arguments: Any) -> tuple[_Side, _Side]:
     given = jax.device_put(tuple(arguments))
     jax.jit(lambda *xs: fn(*xs)).lower(*given)  # Libraries' first imports and traces are slow.
     fresh = [jax.jit(lambda *xs: fn(*xs)), jit(lambda *xs: fn(*xs))]
-    xla_seconds, xla = _timed(lambda: fresh[0].lower(*given).compile())
-    our_seconds, _ = _timed(lambda: fresh[1].lower(*given).compile())
+    xla_seconds, xla = timed(lambda: fresh[0].lower(*given).compile())
+    our_seconds, _ = timed(lambda: fresh[1].lower(*given).compile())
     return (
         _Side(lambda: fresh[0](*given), xla_seconds, xla.memory_analysis().temp_size_in_bytes),
         _Side(lambda: fresh[1](*given), our_seconds, explain(fresh[1], *given).temp_bytes),
@@ -96,12 +95,12 @@ def _sides_of_file(path: Path, arrays: list[Array], backend: str) -> tuple[_Side
         module.aliases = {}  # Every run starts from the same arguments.
         return module
 
-    our_seconds, ours = _timed(lambda: Executable(read(), backend_named(backend)))
+    our_seconds, ours = timed(lambda: Executable(read(), backend_named(backend)))
     rng, shapes = np.random.default_rng(0), ours.argument_shapes
     given = as_arguments(arrays, shapes) if arrays else [_random(shape, rng) for shape in shapes]
     ours(*given)
     text = format_module(read())
-    xla_seconds, (run, temp_bytes) = _timed(lambda: compile_with_xla(text, given, backend))
+    xla_seconds, (run, temp_bytes) = timed(lambda: compile_with_xla(text, given, backend))
     return (
         _Side(run, xla_seconds, temp_bytes),
         _Side(lambda: ours(*given), our_seconds, ours.report.temp_bytes),
@@ -119,20 +118,6 @@ def _plain_leaves(results: Any) -> list[Any]:
         return bool(jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key))
 
     return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(results)]
-
-
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
-def _best_time(run: Callable[[], Any]) -> float:
-    time.sleep(SETTLE_SECONDS)
-    best, deadline = float("inf"), time.perf_counter() + ROUND_SECONDS
-    while best == float("inf") or time.perf_counter() < deadline:
-        best = min(best, _timed(lambda: jax.block_until_ready(run()))[0])
-    return best
 
 
 def _difference(number: int, got: Array, want: Array) -> str | None:

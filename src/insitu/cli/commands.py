@@ -31,10 +31,8 @@ def run(options: Namespace) -> int:
 def _run(options: Namespace) -> int:
     if options.file.suffix == ".py":
         return _run_script(options, [])
-    arrays, timed = (
-        load_arrays([*map(ranks.own_path, options.input)]),
-        bool(options.profile or options.trace),
-    )
+    arrays = load_arrays([ranks.own_path(path) for path in options.input])
+    timed = bool(options.profile or options.trace)
     executable = _compile(options, timed)
     if isinstance(executable.commands, CpuCommandBuffer):
         executable.host.infeed = _NoInfeed()
@@ -49,14 +47,18 @@ def _run(options: Namespace) -> int:
     if options.output:
         save_arrays(ranks.own_path(options.output), results)
     else:
-        for number, result in enumerate(results):
-            shown = (
-                "token" if result.dtype == TOKEN.numpy else f"{result.dtype}{list(result.shape)}"
-            )
-            print(f"result {number}: {shown}", *[result] * bool(result.nbytes), sep="\n")
+        _print_results(results)
     if timed:
         _show_profile(executable, options)
     return 0
+
+
+def _print_results(results: list[Array]) -> None:
+    for number, result in enumerate(results):
+        shape = "token" if result.dtype == TOKEN.numpy else f"{result.dtype}{list(result.shape)}"
+        print(f"result {number}: {shape}")
+        if result.nbytes:
+            print(result)
 
 
 def explain(options: Namespace) -> int:

@@ -28,6 +28,5 @@ def compile_with_xla(
         executable.execute(given)
     except RuntimeError as error:
         raise Error(f"XLA cannot run this program: {error}") from None
-    return lambda: executable.execute(
-        given
-    ), executable.get_compiled_memory_stats().temp_size_in_bytes
+    temp_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
+    return lambda: executable.execute(given), temp_bytes

@@ -27,9 +27,7 @@ ALLOW_INTERRUPTS = "insitu_allow_interrupts"  # (whether) -> whether they were a
 RESTART_TICKS = "restart_ticks"  # at the start of a program
 TICK_MICROSECONDS = 250_000
 DUE_TICKS = 2  # The first may come at any time.
-IDLE_TICKS = (
-    10  # When this many have gone unserved, the watcher ends. The next call starts another.
-)
+IDLE_TICKS = 10  # With this many unserved the watcher ends, and the next call starts another.
 
 _SERVE_TICK = "serve_tick"
 _TICK = signal.SIGURG  # ignored by default, and hardly ever used
