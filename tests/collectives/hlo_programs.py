@@ -13,12 +13,24 @@ REDUCERS = (
     + reducer("mulc", "c64", "ROOT c = c64[] multiply(a, b)")
     + reducer("either", "pred", "ROOT c = pred[] or(a, b)")
     + reducer("most", "bf16", "ROOT c = bf16[] maximum(a, b)")
+    + reducer("largest", "s32", "ROOT c = s32[] maximum(a, b)")
     + reducer("odd", "s8", "c = s8[] multiply(a, b)\n d = s8[] add(a, b)\n ROOT e = s8[] add(c, d)")
 )
 
 
+SHORTHANDS = {
+    "PIPELINE": 'frontend_attributes={_xla_send_recv_source_target_pairs="{{0,1},{1,2}}"}',
+    "RING": "frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,2},{2,3},{3,0}}}",
+    "STATE": "(s32[], DATA)",
+    "DATA": "(c64[300], (u8[3], f32[0]))",
+}
+
+
 def module(header, body, others=""):
-    return f"HloModule m, {header}\n{REDUCERS}{others}\nENTRY e {{{body}\n}}"
+    text = f"HloModule m, {header}\n{REDUCERS}{others}\nENTRY e {{{body}\n}}"
+    for short, long in SHORTHANDS.items():
+        text = text.replace(short, long)
+    return text
 
 
 PROGRAMS = {
@@ -90,6 +102,53 @@ PROGRAMS = {
         ROOT t = (f32[200], f32[800], f32[200], f32[50], f32[200]) tuple(r0, r1, r2, r3, r4)""",
         "exchange {\n x = f32[200] parameter(0)\n y = f32[200] all-to-all(x), dimensions={0}\n}",
     ),
+    "ragged rows": module(
+        "replica_count=4",
+        """
+        x = s16[7,3] parameter(0)
+        old = s16[9,3] parameter(1)
+        id = u32[] replica-id()
+        zero = u32[] constant(0)
+        all = s32[4,16] constant({
+            {0,1,3,6, 1,2,3,1, 0,7,1,0, 1,2,0,2}, {4,0,0,2, 2,0,1,4, 1,0,5,2, 3,1,2,3},
+            {6,5,0,0, 1,1,0,2, 3,2,0,4, 3,1,1,1}, {0,2,5,5, 2,3,0,0, 6,6,0,0, 0,0,1,4}})
+        mine = s32[1,16] dynamic-slice(all, id, zero), dynamic_slice_sizes={1,16}
+        lists = s32[16] reshape(mine)
+        starts = s32[4] slice(lists), slice={[0:4]}
+        sent = s32[4] slice(lists), slice={[4:8]}
+        targets = s32[4] slice(lists), slice={[8:12]}
+        got = s32[4] all-to-all(sent), dimensions={0}, replica_groups={{0,2},{3,1}}
+        ROOT y = s16[9,3] ragged-all-to-all(x, old, starts, sent, targets, got),
+            replica_groups={{0,2},{3,1}}""",
+    ),
+    "tuples passed round in a loop": module(
+        "replica_count=4",
+        """
+        first = STATE parameter(0)
+        ROOT last = STATE while(first), condition=test, body=step""",
+        """
+        test {
+          s = STATE parameter(0)
+          i = s32[] get-tuple-element(s), index=0
+          most = s32[] all-reduce(i), to_apply=largest
+          limit = s32[] constant(44)
+          ROOT more = pred[] compare(most, limit), direction=LT
+        }
+        step {
+          s = STATE parameter(0)
+          i = s32[] get-tuple-element(s), index=0
+          data = DATA get-tuple-element(s), index=1
+          t = token[] after-all()
+          in = (DATA, u32[], token[]) recv(t), RING
+          out = (DATA, u32[], token[]) send(data, t), RING
+          sent = token[] send-done(out)
+          got = (DATA, token[]) recv-done(in)
+          theirs = DATA get-tuple-element(got), index=0
+          step = s32[] constant(3)
+          j = s32[] add(i, step)
+          ROOT next = STATE tuple(j, theirs)
+        }""",
+    ),
     "a pipeline and a ring": module(
         "num_partitions=4",
         """
@@ -110,10 +169,6 @@ PROGRAMS = {
         got2 = (f32[50000], token[]) recv-done(in2), channel_id=2
         theirs = f32[50000] get-tuple-element(got2), index=0
         ROOT r = (f32[3], f32[50000], f32[50000]) tuple(total, theirs, later)""",
-    )
-    .replace("PIPELINE", 'frontend_attributes={_xla_send_recv_source_target_pairs="{{0,1},{1,2}}"}')
-    .replace(
-        "RING", "frontend_attributes={_xla_send_recv_source_target_pairs={{0,1},{1,2},{2,3},{3,0}}}"
     ),
 }
 

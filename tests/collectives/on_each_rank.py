@@ -4,10 +4,12 @@ import runpy
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import cache
 from io import StringIO
 from pathlib import Path
 
 import numpy as np
+from hlo_programs import PROGRAMS, RING_PRODUCT
 from support import assert_same, random_arguments
 
 import insitu
@@ -15,7 +17,7 @@ from insitu import pipeline
 from insitu.checker import check_plan
 from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
-from insitu.executable import compile_source
+from insitu.executable import Executable, compile_source
 from insitu.hlo import parse
 from insitu.reference import interpret_on_ranks
 
@@ -27,10 +29,22 @@ EXAMPLES = {
 }
 
 
+def wait_for_all():
+    """Asleep, where MPI's own barrier would spin on a core that another rank needs."""
+    world.gather(np.zeros(1))
+
+
 def passed(name):
-    world.communicator.Barrier()
+    wait_for_all()
     if world.rank == 0:
         print(f"passed {name}", flush=True)
+
+
+def in_shares(work, items):
+    """Each rank does a part, and gets the results for all the items."""
+    mine = {item: work(item) for item in list(items)[world.rank :: world.size]}
+    wait_for_all()
+    return {item: x for part in world.communicator.allgather(mine) for item, x in part.items()}
 
 
 class LargeGroups(CpuBackend):
@@ -40,18 +54,21 @@ class LargeGroups(CpuBackend):
 
 
 def check_hlo():
-    from hlo_programs import PROGRAMS
-
-    for name, hlo in PROGRAMS.items():
+    def prepare(name):
+        hlo = PROGRAMS[name]
         everyone = [random_arguments(hlo, seed) for seed in range(world.size)]
-        want = interpret_on_ranks(parse(hlo), everyone)[world.rank]
-        for backend in (CpuBackend(), LargeGroups()):
-            assert_same(compile_source(hlo, backend)(*everyone[world.rank]), want)
+        executables = [Executable(parse(hlo), each) for each in (CpuBackend(), LargeGroups())]
+        return executables, everyone, interpret_on_ranks(parse(hlo), everyone)
+
+    prepared = in_shares(prepare, PROGRAMS)
+    for name in PROGRAMS:
+        executables, everyone, wanted = prepared[name]
+        for executable in executables:
+            assert_same(executable(*everyone[world.rank]), wanted[world.rank])
         passed(name)
 
 
 def check_cuda():
-    from hlo_programs import PROGRAMS, RING_PRODUCT
     from simulator import simulated_device
 
     from insitu.cuda.backend import CudaBackend
@@ -65,67 +82,53 @@ def check_cuda():
             passed(name)
 
 
-def check_jax():
+@cache
+def reversed_mesh():
+    import jax
+
     insitu.distributed.initialize()
-    import jax
-    from jax.sharding import Mesh
-    from jax_programs import PROGRAMS
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # So the cache serves every caller.
+    return jax.sharding.Mesh(np.array(jax.devices()[::-1]).reshape(2, -1), ("x", "y"))
 
-    mesh = Mesh(np.array(jax.devices()[::-1]).reshape(2, -1), ("x", "y"))
-    for name, build in PROGRAMS.items():
-        fn, shapes = build(mesh)
-        arguments = [np.random.default_rng(1).standard_normal(s, np.float32) for s in shapes]
-        got = jax.tree.leaves(insitu.jit(fn, collective_matmul="on")(*arguments))
-        want = None if world.rank else jax.tree.map(np.asarray, jax.jit(fn)(*arguments))
-        for ours, theirs in zip(got, jax.tree.leaves(world.communicator.bcast(want)), strict=True):
-            is_part = isinstance(ours, insitu.distributed.Shard)
-            assert_same(
-                [ours.data if is_part else ours], [theirs[ours.index] if is_part else theirs]
-            )
+
+def check_jax():
+    import jax
+    import jax_programs
+
+    built = {name: build(reversed_mesh()) for name, build in jax_programs.PROGRAMS.items()}
+
+    def arguments(name):
+        return [np.random.default_rng(1).standard_normal(s, np.float32) for s in built[name][1]]
+
+    def prepare(name):
+        insitu.explain(insitu.jit(built[name][0], collective_matmul="on"), *arguments(name))
+        return jax.tree.map(np.asarray, jax.jit(built[name][0])(*arguments(name)))
+
+    wanted = in_shares(prepare, built)
+    for name, (fn, _) in built.items():
+        got = insitu.jit(fn, collective_matmul="on")(*arguments(name))
+        for ours, theirs in zip(*map(jax.tree.leaves, (got, wanted[name])), strict=True):
+            if isinstance(ours, insitu.distributed.Shard):
+                assert_same([ours.data], [theirs[ours.index]])
+                ours = ours.gather()
+            assert_same([ours], [theirs])
         passed(name)
-    if world.size == 2:
-        check_shards(mesh)
-        for name in EXAMPLES:
-            with redirect_stdout(printed := StringIO()):
-                runpy.run_path(
-                    f"{Path(__file__).parents[2]}/examples/{name}.py", run_name="__main__"
-                )
-            assert world.rank or printed.getvalue().startswith(EXAMPLES[name]), printed.getvalue()
-        passed("examples")
 
 
-def check_shards(mesh):
-    import jax
-    import pytest
-    from jax.sharding import NamedSharding, PartitionSpec
+def check_calls():
+    import jax_calls
 
-    rows = NamedSharding(mesh, PartitionSpec("x"))
-    mine = insitu.distributed.Shard(np.full((2, 3), world.rank + 1.0), rows)
-    inner, seen = insitu.jit(lambda x: x * 2), []
+    for name, check in jax_calls.CHECKS.items():
+        check(reversed_mesh())
+        passed(name)
 
-    @insitu.jit(static_argnames="how", donate_argnums=0)
-    def update(x, shift, key, *, how):
-        seen.append(how)
-        return {"x": inner(x) + shift, "total": getattr(x, how)(), "key": jax.random.split(key)[0]}
 
-    for _ in range(2):
-        result = update(mine, 1, jax.random.key(0), how="sum")
-        mine = result["x"]
-    assert seen == ["sum"]
-    assert (mine.shape, float(result["total"])) == ((4, 3), 48)
-    assert result["key"] == jax.random.split(jax.random.key(0))[0]
-    assert mine.gather()[:, 0].tolist() == [7, 7, 11, 11]
-    assert inner(np.float32(2)) == 4  # A function for one device runs as it always does.
-    with pytest.raises(insitu.Error, match="only a part"):
-        np.asarray(mine)
-    specs = {"mesh": mesh, "in_specs": rows.spec, "out_specs": rows.spec}
-    assert jax.jit(jax.shard_map(inner, **specs))(np.ones(2)).tolist() == [2, 2]
-    for talks in (lambda x: x + jax.lax.psum(x, "x"), lambda x: x + jax.lax.axis_index("x")):
-        with pytest.raises(insitu.Error, match="outside any other"):
-            jax.jit(jax.shard_map(insitu.jit(talks), **specs))(np.ones(2))
-        with pytest.raises(insitu.Error, match="several devices"):
-            jax.jit(insitu.jit(jax.shard_map(talks, **specs)))(np.ones(2))
-    passed("shards")
+def check_examples():
+    for name, expected in EXAMPLES.items():
+        with redirect_stdout(printed := StringIO()):
+            runpy.run_path(f"{Path(__file__).parents[2]}/examples/{name}.py", run_name="__main__")
+        assert world.rank or printed.getvalue().startswith(expected), printed.getvalue()
+    passed("examples")
 
 
 def checked(*fields, make=pipeline.Program):
@@ -136,4 +139,4 @@ def checked(*fields, make=pipeline.Program):
 if __name__ == "__main__":
     pipeline.Program = checked
     for kind in sys.argv[1:]:
-        {"hlo": check_hlo, "cuda": check_cuda, "jax": check_jax}[kind]()
+        globals()[f"check_{kind}"]()

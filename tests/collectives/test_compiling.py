@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hlo_programs import PROGRAMS, module
 from support import assert_same, plan_of, random_arguments
@@ -48,6 +49,7 @@ def test_spellings_of_groups(text, groups):
         ("f32[4] all-to-all(x), replica_groups={{0},{1,2,3}}, dimensions={0}", "of one size"),
         ("f32[4] collective-permute(x), source_target_pairs={{0,1},{2,1}}", "twice"),
         ("f32[4] all-gather-start(x), dimensions={0}", "operands and results"),
+        ("f32[4] ragged-all-to-all(x, x, x, x, x, x)", "lists of integers"),
         ("token[] send-done(x)", "must be a send"),
         ("f32[4] await-recv(x, x), tag=0", "own use"),
     ],
@@ -55,6 +57,19 @@ def test_spellings_of_groups(text, groups):
 def test_bad_collectives_are_refused(line, message):
     with pytest.raises(insitu.Error, match=message):
         insitu.compile(module("replica_count=4", f"\nx = f32[4] parameter(0)\nROOT y = {line}"))
+
+
+def test_a_transfer_must_say_who_takes_part():
+    hlo = re.sub(", frontend_attributes=.*", "", PROGRAMS["a pipeline and a ring"])
+    with pytest.raises(insitu.Error, match="needs _xla_send_recv_source_target_pairs"):
+        insitu.compile(hlo)
+
+
+def test_ragged_rows_land_where_their_senders_say():
+    x = [np.arange(21, dtype=np.int16).reshape(7, 3) // 3 + 10 * rank for rank in range(4)]
+    old = np.full((9, 3), -1, np.int16)
+    (first,), *_ = interpret_on_ranks(parse(PROGRAMS["ragged rows"]), [[y, old] for y in x])
+    assert first[:, 0].tolist() == [0, -1, 25, 26, -1, -1, -1, 1, 2]
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

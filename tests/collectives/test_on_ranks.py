@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hlo_programs import PROGRAMS as HLO_PROGRAMS
+from jax_calls import CHECKS
 from jax_programs import PROGRAMS as JAX_PROGRAMS
 
 SCRIPT = Path(__file__).with_name("on_each_rank.py")
@@ -28,10 +29,25 @@ def test_four_ranks_match_the_interpreter_and_jax_on_mpi_and_on_simulated_nccl(s
 
 
 def test_two_ranks_match_jax(start):
-    job = start(SCRIPT, "jax", ranks=2)
-    assert job.stdout.splitlines() == [
-        f"passed {x}" for x in [*JAX_PROGRAMS, "shards", "examples"]
-    ], job.stderr
+    job = start(SCRIPT, "jax", "calls", "examples", ranks=2)
+    names = [*JAX_PROGRAMS, *CHECKS, "examples"]
+    assert job.stdout.splitlines() == [f"passed {name}" for name in names], job.stderr
+
+
+def test_without_ranks_only_what_needs_no_other_device_runs(start):
+    script = """
+import jax, numpy as np, pytest, insitu
+from jax.sharding import Mesh, PartitionSpec as P
+specs = {"mesh": Mesh(jax.devices(), "x"), "in_specs": P("x"), "out_specs": P("x")}
+assert jax.jit(jax.shard_map(insitu.jit(lambda x: 2 * x), **specs))(np.ones(2)).sum() == 4
+for talks in (lambda x: x + jax.lax.psum(x, "x"), lambda x: x + jax.lax.axis_index("x")):
+    inside = jax.shard_map(insitu.jit(talks), **specs)
+    for fn in (inside, insitu.jit(jax.shard_map(talks, **specs))):
+        with pytest.raises(insitu.Error, match="insitu run -n 2"):
+            jax.jit(fn)(np.ones(2))
+"""
+    job = start("-c", script, JAX_NUM_CPU_DEVICES="2")
+    assert job.returncode == 0, job.stderr
 
 
 def test_the_command_starts_ranks_and_splits_and_stacks_arrays(start, tmp_path):

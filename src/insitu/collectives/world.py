@@ -24,13 +24,15 @@ import numpy as np
 
 from insitu.errors import Error
 from insitu.hlo.groups import Groups
+from insitu.hlo.shape import Array
 
 DEFAULT_TIMEOUT_SECONDS = 600
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_VARIABLES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _ENDED = -1
-_SPIN_SECONDS, _NAP_SECONDS = 0.01, 0.0005
+_SPIN_SECONDS, _SHORT_NAP_SECONDS, _LONG_NAP_SECONDS = 0.01, 0.00002, 0.01
+_SMALL_BYTES = 1024
 _INTERRUPTED = "interrupted, by Ctrl-C or because a rank died"
 
 
@@ -128,7 +130,7 @@ class World:
         """Around one call of a program. Threads take turns."""
         with self._lock:
             with self._fatal():
-                theirs = self._check_in(digest, self.timeout)
+                theirs = self._check_in(digest, is_patient=False)
             if _ENDED in theirs:
                 raise Error(f"rank {theirs.index(_ENDED)} has ended, so the program cannot run")
             if len(set(theirs)) > 1:
@@ -136,6 +138,11 @@ class World:
                 raise Error(f"ranks 0 and {other} are calling different programs")
             with self._fatal():
                 yield
+
+    def gather(self, mine: Array) -> Array:
+        """Every rank's array, along a new first axis. All ranks ask together."""
+        with self.running(digest=mine.nbytes):
+            return self._gather(mine, is_patient=False)
 
     def check_patience(self, waited: float) -> None:
         if waited > self.timeout:
@@ -155,18 +162,25 @@ class World:
             print(f"insitu: rank {self.rank} ends the job: {cause}", file=sys.stderr)
             abort()
 
-    def _check_in(self, digest: int, timeout: float | None) -> list[int]:
-        mine, theirs = np.array([digest], np.int64), np.empty(self.size, np.int64)
-        request, start = self._roll_call.Iallgather(mine, theirs), time.monotonic()
+    def _check_in(self, digest: int, is_patient: bool) -> list[int]:
+        return list(self._gather(np.array(digest, np.int64), is_patient).tolist())
+
+    def _gather(self, mine: Array, is_patient: bool) -> Array:
+        theirs = np.empty((self.size, *mine.shape), mine.dtype)
+        sent, received = (x.ravel().view(np.uint8) for x in (mine, theirs))
+        request, start = self._roll_call.Iallgather(sent, received), time.monotonic()
+        # A large message moves only while its ranks are awake.
+        longest_nap = _LONG_NAP_SECONDS if mine.nbytes <= _SMALL_BYTES else _SHORT_NAP_SECONDS
         while not request.Test():
             if (waited := time.monotonic() - start) > _SPIN_SECONDS:
-                time.sleep(_NAP_SECONDS)
-            if timeout:
+                time.sleep(min(waited / 20, longest_nap))
+            if not is_patient:
                 self.check_patience(waited)
-        return list(theirs.tolist())
+        return theirs
 
     def _leave(self) -> None:
         """Answer every check-in until all have ended, as long as that takes."""
         with self._lock:
-            while not self.mpi.Is_finalized() and set(self._check_in(_ENDED, None)) != {_ENDED}:
-                pass
+            while not self.mpi.Is_finalized():
+                if set(self._check_in(_ENDED, is_patient=True)) == {_ENDED}:
+                    return

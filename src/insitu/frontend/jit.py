@@ -22,9 +22,10 @@ from insitu.collectives.world import abort_on_uncaught_errors, is_launched
 from insitu.cpu.backend import CpuCommandBuffer
 from insitu.errors import Error
 from insitu.executable import Executable
-from insitu.frontend import forked, lowering
+from insitu.frontend import enclosing, forked, lowering
 from insitu.frontend.failures import with_own_failures
 from insitu.frontend.sharded import RankProgram, Sharded
+from insitu.passes.collectives.matmul import check_mode
 from insitu.profiler import Profile, profile_of
 from insitu.report import Report
 
@@ -58,7 +59,8 @@ class Jitted:
         self._guarded = with_own_failures(self._call)
         if is_launched():
             abort_on_uncaught_errors()
-            self._guarded = self._call.sharded
+            enclosing.install()
+            self._guarded = functools.partial(self._call.sharded.call, self._guarded)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -99,16 +101,17 @@ def _shared_jit(fn: Function, mode: str, options: dict[str, Any]) -> Any:
     lowering.install()
     forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
+    collective_matmul = check_mode(options.get("collective_matmul", "auto"))
+    mark = lowering.marked(name, mode, collective_matmul)
     inner_options = {key: options[key] for key in _ARGUMENT_OPTIONS if key in options}
-    inner = jax.jit(_stand_in(fn, weak, lowering.marked(name, mode)), **inner_options)
+    inner = jax.jit(_stand_in(fn, weak, mark), **inner_options)
     outer_options = {key: value for key, value in options.items() if key != "collective_matmul"}
     jitted = jax.jit(_stand_in(fn, inner, name), **outer_options)
     whole_options: dict[str, Any] = outer_options | {"keep_unused": True}
     jitted.sharded = Sharded(  # type: ignore[attr-defined]
         jax.jit(_stand_in(fn, weak, lowering.SHARDED), **whole_options),
-        with_own_failures(jitted),
         mode,
-        options.get("collective_matmul", "auto"),
+        collective_matmul,
     )
     jitted.inner = inner  # type: ignore[attr-defined]
     made.append(((mode, options), jitted))

@@ -23,6 +23,7 @@ from jax.extend.mlir import ir
 
 from insitu.cache import once
 from insitu.callouts.callout import TARGETS, register_custom_call
+from insitu.collectives.world import is_launched
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
 from insitu.frontend import handler
@@ -33,7 +34,7 @@ from insitu.runtime.program import Backend
 
 Constants = list[tuple[Any, Any]]  # closed-over arrays, each with its abstract value
 
-_MARKED = re.compile(r"insitu(?:\[(\w+)\])?\((.*)\)", re.DOTALL)
+_MARKED = re.compile(r"insitu(?:\[(\w+)\])?(?:<(\w+)>)?\((.*)\)", re.DOTALL)
 _OWN_MODULE = "insitu."
 SHARDED = "insitu.sharded"  # the name of a function that XLA only partitions
 _CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
@@ -43,9 +44,18 @@ _DEFAULT_ENTRY = mlir._lowerings[jit_p]
 _TAKES_OUT_AVALS = "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).parameters
 
 
-def marked(name: str, mode: str = "") -> str:
+class NeedsRanks(Error):
+    """`enclosing` catches this, and runs the whole of what was being lowered on the ranks."""
+
+    def __init__(self, mode: str, collective_matmul: str) -> None:
+        super().__init__("on several ranks, a function for several devices can only be called")
+        self.options = mode, collective_matmul
+
+
+def marked(name: str, mode: str = "", collective_matmul: str = "auto") -> str:
     """The mode is "strict" to refuse copies in loops, or "timed" to profile."""
-    return f"insitu[{mode}]({name})" if mode else f"insitu({name})"
+    options = f"[{mode}]" * bool(mode) + f"<{collective_matmul}>" * (collective_matmul != "auto")
+    return f"insitu{options}({name})"
 
 
 def is_marked(name: str) -> bool:
@@ -103,12 +113,14 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
         return _DEFAULT_ENTRY.rule(ctx, *operands, name=name, **params)
     if outer.platforms[0] not in PLATFORMS:
         raise Error(f"insitu has no back end for {outer.platforms[0]}")
+    if _device_count(outer) > 1 and is_launched():
+        raise NeedsRanks(mark[1] or "", mark[2] or "auto")
     jaxpr, donated = params["jaxpr"], params["donated_invars"]
     ordered = list(effects.ordered_effects.filter_in(jaxpr.effects))
     key = name, jaxpr, donated, outer.axis_context
     if key not in outer.cached_primitive_lowerings:
-        lowered, constants = _lower_apart(outer, mark[2], jaxpr, ordered, donated)
-        callee = _Callee(outer, mark[2], mark[1] or "", lowered, constants)
+        lowered, constants = _lower_apart(outer, mark[3], jaxpr, ordered, donated)
+        callee = _Callee(outer, mark[3], mark[1] or "", lowered, constants)
         outer.cached_primitive_lowerings[key] = callee
     tokens = [ctx.tokens_in.get(effect) for effect in ordered]
     results = outer.cached_primitive_lowerings[key].call(ctx, tokens, operands, bool(jaxpr.effects))
@@ -116,6 +128,11 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
         following = mlir.TokenSet(dict(zip(ordered, results, strict=False)))
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(following))
     return results[len(ordered) :]
+
+
+def _device_count(outer: Any) -> int:
+    context = outer.axis_context  # Inside a shard_map it has a mesh.
+    return int(context.mesh.size if hasattr(context, "mesh") else context.num_devices)
 
 
 def _is_own(module: Any) -> bool:
@@ -154,10 +171,8 @@ class _Callee:
 
     def __init__(self, outer: Any, name: str, mode: str, lowered: Any, constants: Constants):
         platform = PLATFORMS[outer.platforms[0]]()
-        context = outer.axis_context  # Inside a shard_map it has a mesh.
-        devices = context.mesh.size if hasattr(context, "mesh") else context.num_devices
         self.executable = compile_module(
-            lowered.module, lowered.host_callbacks, platform.backend(mode), devices
+            lowered.module, lowered.host_callbacks, platform.backend(mode), _device_count(outer)
         )
         self.constants = constants
         if mode == "strict":
@@ -189,8 +204,7 @@ def compile_module(module: Any, callbacks: Any, backend: Backend, devices: int =
     executable = compile_source(text, backend)
     if executable.ranks > 1 or (devices > 1 and " partition-id(" in text):
         raise Error(
-            "a function for several devices must be called through insitu.jit, outside any other"
-            f" transformation, in a script that `insitu run -n {devices}` starts"
+            f"the function is for several devices: start the script with `insitu run -n {devices}`"
         )
     if callbacks:
         executable.host.callbacks = callbacks

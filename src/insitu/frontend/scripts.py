@@ -13,7 +13,8 @@ from jax._src.interpreters import pxla
 from jax.extend import core
 
 from insitu.cache import once
-from insitu.frontend import forked, lowering
+from insitu.collectives.world import is_launched
+from insitu.frontend import enclosing, forked, lowering
 from insitu.frontend.failures import raise_if_stopped
 
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
@@ -41,6 +42,8 @@ def _install() -> Any:
     switch, lower = jax.make_user_context(False), pxla.lower_sharding_computation
     lowering.install()
     forked.install()
+    if is_launched():
+        enclosing.install()
 
     @wraps(lower)
     def lower_on_insitu(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:

@@ -7,18 +7,20 @@ device, which insitu compiles. Each rank then calls it on its own shards.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import config
+from jax._src import config, core
 
+from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import compile_source
-from insitu.frontend.shards import Shard, own_index
+from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, own_index
+from insitu.hlo.shape import Array
 from insitu.report import refuse_loop_copies
 
 Function = Callable[..., Any]
@@ -32,15 +34,22 @@ _DUMP_OPTIONS = {
 
 
 class Sharded:
-    """Sends each call to the program for its arguments, or to `alone` if that has one device."""
+    """The programs of a `jax.jit` function, one for each kind of arguments."""
 
-    def __init__(self, jitted: Any, alone: Function, mode: str, collective_matmul: str) -> None:
-        self._jitted, self._alone, self._options = jitted, alone, (mode, collective_matmul)
+    def __init__(self, jitted: Any, mode: str, collective_matmul: str) -> None:
+        self._jitted, self._options = jitted, (mode, collective_matmul)
         self._programs: dict[Hashable, RankProgram | None] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, alone: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """`alone` is the function as it is in a script without ranks."""
+        if not core.trace_state_clean():  # JAX's transformations know only whole arrays.
+            args, kwargs = jax.tree.map(_whole, (args, kwargs))
+            return alone(*args, **kwargs)
         program, leaves = self.program_for(args, kwargs)
-        return program(leaves) if program else self._alone(*args, **kwargs)
+        if not program:
+            return alone(*args, **kwargs)
+        results = (x.gather() if x.sharding.is_fully_replicated else x for x in program(leaves))
+        return jax.tree.unflatten(program.tree, results)
 
     def program_for(self, args: Any, kwargs: Any) -> tuple[RankProgram | None, list[Any]]:
         """Also gives the leaves of the arguments that are not static."""
@@ -53,22 +62,31 @@ class Sharded:
         }
         given = [*enumerate(args), *sorted(kwargs.items())]
         leaves, tree = jax.tree.flatten([value for name, value in given if name not in names])
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return None, leaves
         statics = tuple((name, name in names and (type(value), value)) for name, value in given)
         key: Any = (tree, statics, config.trace_context(), *map(_signature, leaves))
         if key not in self._programs:
-            args, kwargs = jax.tree.map(_abstract, (args, kwargs))
-            lowered = self._jitted.lower(*args, **kwargs)
-            is_sharded = int(lowered.compiler_ir().operation.attributes["mhlo.num_partitions"]) > 1
-            self._programs[key] = RankProgram(lowered, *self._options) if is_sharded else None
+            self._programs[key] = self._compile(*jax.tree.map(_abstract, (args, kwargs)))
         return self._programs[key], leaves
+
+    def _compile(self, args: Any, kwargs: Any) -> RankProgram | None:
+        traced = self._jitted.trace(*args, **kwargs)
+        lowered = traced.lower()
+        if int(lowered.compiler_ir().operation.attributes["mhlo.num_partitions"]) == 1:
+            return None
+        for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals):
+            if hasattr(aval, "sharding") and aval.sharding.spec.unreduced:
+                raise Error(f"an unreduced array, {aval}, cannot be an argument or a result")
+        return RankProgram(lowered, *self._options)
 
 
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, Shard):
         return leaf.shape, leaf.data.dtype, leaf.sharding
     return jax.api_util.shaped_abstractify(leaf), getattr(leaf, "sharding", None)
+
+
+def _whole(leaf: Any) -> Any:
+    return as_jax_array(leaf) if isinstance(leaf, Shard) else leaf
 
 
 def _abstract(leaf: Any) -> Any:
@@ -78,26 +96,40 @@ def _abstract(leaf: Any) -> Any:
 
 
 class RankProgram:
+    """It takes tokens, closed-over arrays, the arguments' leaves, and closed-over references."""
+
     def __init__(self, lowered: Any, mode: str, collective_matmul: str) -> None:
         partitioned, text = _partition(lowered)
         self.executable = compile_source(text, CpuBackend(), collective_matmul=collective_matmul)
         if mode == "strict":
             refuse_loop_copies(self.executable.report)
+        self.tree = lowered.out_tree
         self._lowering = lowered._lowering  # It keeps alive what JAX's rules need.
         self.executable.host.callbacks = self._lowering.compile_args["host_callbacks"]
-        self._constants = [_bits(x) for x in getattr(self._lowering, "const_args", ())]
-        self._given = jax.tree.leaves(partitioned.input_shardings)
-        self._made = jax.tree.leaves(partitioned.output_shardings)
-        self._results, self._tree = jax.tree.flatten(lowered.out_info)
+        xla = partitioned._executable
+        self._tokens = [None] * len(xla.unsafe_call.ordered_effects)
+        self._constants = getattr(self._lowering, "const_args", ())
+        self._given = xla._in_shardings
+        self._made = list(zip(xla._out_shardings, xla.out_avals, strict=True))
+        # For each result, the input that is a reference and takes it as its new value.
+        self._references, self._owners = xla.unsafe_call.mut or ([], [None] * len(self._made))
 
-    def __call__(self, leaves: list[Any]) -> Any:
-        shapes = self.executable.argument_shapes[len(self._constants) :]
+    def __call__(self, leaves: Sequence[Any]) -> list[Shard]:
+        inputs, tokens = [*self._constants, *leaves, *self._references], self._tokens
+        shapes = self.executable.argument_shapes[len(tokens) :]
         arrays = [
             np.asarray(_own_part(leaf, sharding), shape.dtype.numpy)
-            for leaf, sharding, shape in zip(leaves, self._given, shapes, strict=True)
+            for leaf, sharding, shape in zip(inputs, self._given, shapes, strict=True)
         ]
-        results = self.executable(*self._constants, *arrays)
-        return jax.tree.unflatten(self._tree, map(_result, results, self._made, self._results))
+        if tokens:
+            jax.effects_barrier()
+        outputs, results = self.executable(*tokens, *arrays)[len(tokens) :], []
+        for bits, made, owner in zip(outputs, self._made, self._owners, strict=True):
+            if owner is None:
+                results.append(_as_shard(bits, *made))
+            else:
+                inputs[owner][...] = as_jax_array(_as_shard(bits, *made))
+        return results
 
 
 def _partition(lowered: Any) -> tuple[Any, str]:
@@ -111,26 +143,21 @@ def _partition(lowered: Any) -> tuple[Any, str]:
         return partitioned, dumps[-1].read_text("utf-8")
 
 
-def _is_key(x: Any) -> bool:
-    return bool(jax.numpy.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key))
+def _own_part(leaf: Any, sharding: Any) -> Array:
+    if isinstance(leaf, Shard):
+        if leaf.sharding != sharding and leaf.index != own_index(sharding, leaf.shape):
+            raise Error(f"{leaf} is sharded as {leaf.sharding}, but the function takes {sharding}")
+        return bits_of(leaf.data)
+    leaf = leaf[...] if isinstance(leaf, jax.Ref) else leaf
+    index = () if sharding.is_fully_replicated else own_index(sharding, leaf.shape)
+    part = bits_of(leaf)[*index, ...]
+    part.flags.writeable = False  # As in JAX, donating a NumPy array leaves it as it is.
+    return part
 
 
-def _bits(x: Any) -> Any:
-    return np.asarray(jax.random.key_data(x) if _is_key(x) else x)
-
-
-def _own_part(leaf: Any, sharding: Any) -> Any:
-    if not isinstance(leaf, Shard):
-        whole = _bits(leaf)
-        return whole if sharding.is_fully_replicated else whole[own_index(sharding, leaf.shape)]
-    if leaf.sharding != sharding and leaf.index != own_index(sharding, leaf.shape):
-        raise Error(f"{leaf} is sharded as {leaf.sharding}, but the function takes {sharding}")
-    return _bits(leaf.data)
-
-
-def _result(data: Any, sharding: Any, whole: Any) -> Any:
-    if _is_key(whole):
-        data = jax.random.wrap_key_data(data, impl=whole.dtype._impl)
-    if sharding.is_fully_replicated:
-        return jax.device_put(data)
-    return Shard(data, sharding, whole.shape)
+def _as_shard(bits: Array, sharding: Any, whole: Any) -> Shard:
+    placement = sharding._to_xla_hlo_sharding(whole.ndim)
+    if placement.is_maximal() and not placement.is_replicated():  # A callback ran on one device.
+        (holder,) = placement.tile_assignment_devices()
+        bits = join().gather(bits)[holder, ...]
+    return Shard(from_bits(bits, whole.dtype), sharding, whole.shape)

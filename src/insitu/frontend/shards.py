@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from insitu.collectives.world import world_of
 from insitu.errors import Error
+from insitu.hlo.shape import Array
 
 
 def own_index(sharding: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -23,7 +24,7 @@ class Shard:
     """This rank's `data`, of an array whose `shape` is spread over the ranks as `sharding` says."""
 
     def __init__(self, data: Any, sharding: Any, shape: tuple[int, ...] | None = None) -> None:
-        self.data, self.sharding = data, sharding
+        self.data, self.sharding = data if hasattr(data, "dtype") else np.asarray(data), sharding
         self.shape = shape if shape is not None else _whole_shape(np.shape(data), sharding)
 
     @property
@@ -37,9 +38,17 @@ class Shard:
 
     def gather(self) -> Any:
         """The whole array. Every rank must call this."""
-        from insitu.frontend.jit import jit  # which takes and gives shards
-
-        return jit(_same, out_shardings=NamedSharding(self.sharding.mesh, PartitionSpec()))(self)
+        if self.sharding.is_fully_replicated:
+            return jax.device_put(self.data)
+        devices, places = (
+            self.sharding._device_assignment,
+            self.sharding.devices_indices_map(self.shape),
+        )
+        parts = world_of(len(devices)).gather(bits_of(self.data))
+        whole = np.empty(self.shape + parts.shape[1 + len(self.shape) :], parts.dtype)
+        for device, part in zip(devices, parts, strict=True):
+            whole[places[device]] = part
+        return jax.device_put(from_bits(whole, self.dtype))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise Error("this rank holds only a part of the array: use its .data, or .gather() it")
@@ -48,8 +57,23 @@ class Shard:
         return f"Shard({self.dtype}{list(np.shape(self.data))} of {list(self.shape)})"
 
 
-def _same(x: Any) -> Any:
-    return x
+def as_jax_array(shard: Shard) -> Any:
+    """The whole array, spread over the devices that stand for the ranks. All must ask together."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(shard.gather(), shard.sharding)
+
+
+def bits_of(x: Any) -> Array:
+    """A random key is its words, along further axes."""
+    return np.asarray(jax.random.key_data(x) if _is_key(getattr(x, "dtype", float)) else x)
+
+
+def from_bits(bits: Any, dtype: Any) -> Any:
+    return jax.random.wrap_key_data(bits, impl=dtype._impl) if _is_key(dtype) else bits
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def _whole_shape(shape: tuple[int, ...], sharding: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Operations among devices: their shape rules, and which devices take part.
+"""Operations among devices: their opcodes, and which devices take part.
 
 A module runs on a grid of replicas by partitions. A *rank* is a place in that grid, row-major.
 """
@@ -14,11 +14,12 @@ from insitu.errors import Error
 from insitu.hlo.groups import MAX_DEVICES, Groups, parse_groups
 from insitu.hlo.infer.checks import require
 from insitu.hlo.ir import HloError, Instruction, Module
-from insitu.hlo.shape import TOKEN, U64, Shape, array_shape, tuple_shape
+from insitu.hlo.shape import U64, Shape, array_shape
 
 REDUCING = ("all-reduce", "reduce-scatter")
 PERMUTE, BROADCAST = "collective-permute", "collective-broadcast"
 COLLECTIVES = (*REDUCING, "all-gather", "all-to-all", PERMUTE, BROADCAST)
+RAGGED = "ragged-all-to-all"
 DEVICE_NUMBERS = ("replica-id", "partition-id")
 TRANSFERS = ("send", "recv")
 POSTED = ("post-send", "post-recv", "await-send", "await-recv")  # what passes turn transfers into
@@ -56,7 +57,7 @@ def grid_of(module: Module) -> Grid:
     for inst in (inst for each in module.computations for inst in each.instructions):
         if inst.attrs.get("custom_call_target") == TO_GLOBAL:
             partitions = max(partitions, _mesh_size(module))
-        elif plain_opcode(inst) in COLLECTIVES or inst.opcode in TRANSFERS:
+        elif plain_opcode(inst) in (*COLLECTIVES, RAGGED, *TRANSFERS):
             named = max(map(max, _stated(inst)), default=0) + 1
             if _numbers_replicas(inst):
                 replicas = max(replicas, named)
@@ -71,8 +72,12 @@ def _mesh_size(module: Module) -> int:
     return min(max(sizes, default=1), MAX_DEVICES)
 
 
+def _notes(inst: Instruction) -> str:
+    return str(inst.attrs.get("frontend_attributes", ""))
+
+
 def _stated(inst: Instruction) -> Groups:
-    found = _STATED_PAIRS.search(inst.attrs.get("frontend_attributes", ""))
+    found = _STATED_PAIRS.search(_notes(inst))
     try:
         pairs = parse_groups(found[1]) if found else ()
     except ValueError as error:
@@ -100,6 +105,9 @@ def ranks_of(inst: Instruction, grid: Grid) -> Groups:
     is_global = _has_channel(inst) and inst.attrs.get("use_global_device_ids")
     count = grid.size if is_global else grid[not _numbers_replicas(inst)]
     stated, in_pairs = _stated(inst), plain_opcode(inst) in (PERMUTE, *TRANSFERS)
+    if inst.opcode in TRANSFERS:
+        is_stated = "source_target_pairs" in inst.attrs or _STATED_PAIRS.search(_notes(inst))
+        require(inst, is_stated, "needs _xla_send_recv_source_target_pairs in frontend_attributes")
     stated = stated if stated or in_pairs else (tuple(range(count)),)
     require(inst, not in_pairs or all(len(pair) == 2 for pair in stated), "a pair has two devices")
     for named in zip(*stated, strict=True) if in_pairs else [[n for g in stated for n in g]]:
@@ -121,6 +129,10 @@ def group_size(inst: Instruction, groups: Groups) -> int:
     """Of an operation that cuts or joins arrays. Checks that its shapes agree."""
     (size, *others), opcode = {len(group) for group in groups}, inst.opcode
     require(inst, not others, "its groups must be of one size")
+    if opcode == RAGGED:
+        slices = inst.operands[-1].shape.size
+        require(inst, slices % size == 0, f"{slices} slices do not fit a group of {size}")
+        return size
     if opcode == "all-to-all" and not inst.attrs.get("dimensions"):
         require(inst, len(inst.operands) == size, f"needs one operand for each of {size} devices")
         return size
@@ -133,34 +145,9 @@ def group_size(inst: Instruction, groups: Groups) -> int:
     return size
 
 
-def infer_collective(inst: Instruction) -> Shape:
-    """The size of a group is checked later, since it may depend on the module."""
-    shapes, declared = [x.shape for x in inst.operands], inst.shape.elements or [inst.shape]
-    require(inst, len(declared) == len(shapes), "needs one result for each operand")
-    if inst.opcode in REDUCING:
-        for shape in shapes:
-            function, scalar = inst.attrs["to_apply"], shape.with_dims(())
-            signature = [x.shape for x in (*function.parameters, function.root)]
-            require(inst, signature == [scalar] * 3, f"{function} must combine two {scalar}")
-    if inst.opcode in ("all-gather", "reduce-scatter") or inst.attrs.get("dimensions"):
-        axes = inst.attrs["dimensions"]
-        ranks = [shape.rank for shape in (*shapes, *declared)]
-        require(inst, len(axes) == 1 and 0 <= axes[0] < min(ranks), "needs one valid dimension")
-        if inst.opcode != "all-to-all":
-            pairs = zip(shapes, declared, strict=True)
-            shapes = [_resized(x, axes[0], result.dims[axes[0]]) for x, result in pairs]
-    elif inst.opcode == "all-to-all":
-        require(inst, len(set(shapes)) == 1, "its operands must have one shape")
-    return tuple_shape(shapes) if inst.shape.is_tuple else shapes[0]
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return shape.with_dims(size if n == axis else old for n, old in enumerate(shape.dims))
-
-
 def finished(start: Instruction) -> Instruction:
     """The instruction that does at once what a `-start` begins."""
-    is_direct = start.opcode == "all-reduce-start" and not _nests_operands(start)
+    is_direct = start.opcode == "all-reduce-start" and is_flat(start.shape)
     require(start, is_direct or len(start.shape.elements) > 1, "must give operands and results")
     shape, attrs = start.shape if is_direct else start.shape.elements[1], dict(start.attrs)
     opcode = plain_opcode(start)
@@ -169,40 +156,8 @@ def finished(start: Instruction) -> Instruction:
     return Instruction(opcode, shape, list(start.operands), attrs, start.name, start.origin)
 
 
-def _nests_operands(start: Instruction) -> bool:
-    return any(element.is_tuple for element in start.shape.elements)
-
-
-def infer_done(inst: Instruction) -> Shape:
-    start = inst.operands[0].shape
-    is_direct = inst.opcode == "all-reduce-done" and not any(x.is_tuple for x in start.elements)
-    require(inst, is_direct or len(start.elements) > 1, "takes the result of a start")
-    return start if is_direct else start.elements[1]
-
-
-def infer_transfer(inst: Instruction) -> Shape:
-    """`send` and `recv` give the array, a number that means nothing, and a token."""
-    require(
-        inst, inst.attrs.get("is_host_transfer") != "true", "use infeed or outfeed for the host"
-    )
-    elements = inst.shape.elements
-    require(inst, len(elements) == 3 and elements[0].dtype.bits, "must transfer one array")
-    require(inst, inst.operands[-1].shape.dtype is TOKEN, "its last operand must be a token")
-    payload = inst.operands[0].shape if inst.opcode == "send" else elements[0]
-    return tuple_shape([payload, elements[1], array_shape(TOKEN)])
-
-
-def infer_transfer_done(inst: Instruction) -> Shape:
-    start, token = inst.operands[0], array_shape(TOKEN)
-    wanted = inst.opcode.removesuffix("-done")
-    require(inst, start.opcode == wanted, f"its operand must be a {wanted} in the same computation")
-    return token if wanted == "send" else tuple_shape([start.shape.elements[0], token])
-
-
-def infer_posted(inst: Instruction) -> Shape:
-    """A request is a handle from the library, so only a pass may write these."""
-    require(inst, isinstance(inst.attrs.get("tag"), int), "is for insitu's own use")
-    return inst.shape
+def is_flat(shape: Shape) -> bool:
+    return not any(element.is_tuple for element in shape.elements)
 
 
 def places_in(groups: Sequence[Sequence[int]], size: int, otherwise: int = 0) -> list[int]:

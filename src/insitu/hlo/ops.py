@@ -21,7 +21,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from insitu.hlo import collectives
-from insitu.hlo.infer import checks, elements, folds, movement, routines, structure
+from insitu.hlo.infer import among_devices, checks, elements, folds, movement, routines, structure
 from insitu.hlo.ir import Instruction
 from insitu.hlo.shape import PRED, DType, Shape, ShapeIndex
 
@@ -105,7 +105,7 @@ SPARSE_PRODUCT_TARGET = "cpu_csr_sparse_dense_ffi"  # (entries, row starts, colu
 
 
 def _collective(*required: str) -> Op:
-    return Op(Kind.WHOLE, at_least(1), collectives.infer_collective, required, effect=True)
+    return Op(Kind.WHOLE, at_least(1), among_devices.collective, required, effect=True)
 
 
 def _infer_start(start: Instruction) -> Shape:
@@ -122,11 +122,17 @@ def _asynchronous(name: str) -> dict[str, Op]:
     return {
         f"{name}-start": structured(Kind.WHOLE, at_least(0), _infer_start, *required),
         f"{name}-update": structured(Kind.WHOLE, _ONE, structure.like_operand),
-        f"{name}-done": structured(Kind.WHOLE, _ONE, collectives.infer_done),
+        f"{name}-done": structured(Kind.WHOLE, _ONE, among_devices.done),
     }
 
 
-_ASYNCHRONOUS = ("async", "call", "copy", "custom-call", "fusion", *collectives.COLLECTIVES)
+_TRANSFER = structured(
+    Kind.WHOLE, _ONE, among_devices.transfer, defaults={"channel_id": 0}, effect=True
+)
+_ASYNCHRONOUS = (
+    *("async", "call", "copy", "custom-call", "fusion"),
+    *(*collectives.COLLECTIVES, collectives.RAGGED),
+)
 AMONG_DEVICES: dict[str, Op] = {
     **_each("replica-id partition-id", Op(Kind.WHOLE, exactly(0), structure.device_number)),
     **_each("all-to-all collective-broadcast", _collective()),
@@ -134,14 +140,15 @@ AMONG_DEVICES: dict[str, Op] = {
     "all-gather": _collective("dimensions"),
     "reduce-scatter": _collective(*_ALONG_AXIS),
     "collective-permute": _collective("source_target_pairs"),
-    "send": structured(Kind.WHOLE, _TWO, collectives.infer_transfer, "channel_id", effect=True),
-    "recv": structured(Kind.WHOLE, _ONE, collectives.infer_transfer, "channel_id", effect=True),
+    collectives.RAGGED: Op(Kind.WHOLE, exactly(6), among_devices.ragged, effect=True),
+    "send": replace(_TRANSFER, arity=_TWO),
+    "recv": _TRANSFER,
     **_each(
         "send-done recv-done",
-        structured(Kind.WHOLE, _ONE, collectives.infer_transfer_done, effect=True),
+        structured(Kind.WHOLE, _ONE, among_devices.transfer_done, effect=True),
     ),
     **dict.fromkeys(
-        collectives.POSTED, Op(Kind.WHOLE, range(3), collectives.infer_posted, effect=True)
+        collectives.POSTED, Op(Kind.WHOLE, range(3), among_devices.posted, effect=True)
     ),
     **{opcode: op for name in _ASYNCHRONOUS for opcode, op in _asynchronous(name).items()},
 }
@@ -290,8 +297,7 @@ OPS: dict[str, Op] = {
 # XLA's other opcodes, and what each is a part of.
 LEFT_OUT = {
     **dict.fromkeys(["dynamic-reshape", "set-dimension-size"], "dynamic shapes"),
-    **dict.fromkeys(["ragged-all-to-all"], "ragged exchanges"),
-    **dict.fromkeys(["scaled-dot"], "block-scaled products"),
+    "scaled-dot": "block-scaled products",
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,9 +39,16 @@ def fingerprint(top: Computation) -> str:
     lines = []
     for computation in computations:
         local = {inst: str(n) for n, inst in enumerate(computation.instructions)}
-        lines += [_format_instruction(inst, local, names) for inst in computation.instructions]
+        lines += [_identify(inst, local, names) for inst in computation.instructions]
         lines.append(local[computation.root])
     return "\n".join(lines)
+
+
+def _identify(inst: Instruction, local: Names, computations: Names) -> str:
+    """Printing a large constant would take seconds."""
+    if inst.opcode == "constant" and not inst.shape.is_tuple:
+        return f"{inst.shape} {hashlib.sha256(inst.literal.tobytes()).hexdigest()}"
+    return _format_instruction(inst, local, computations)
 
 
 def _unique_names(things: Iterable[Computation | Instruction]) -> Names:

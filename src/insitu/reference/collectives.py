@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from insitu.hlo import HloError, Instruction
-from insitu.hlo.collectives import BROADCAST, PERMUTE, Grid, ranks_of
-from insitu.hlo.shape import TOKEN, Array
+from insitu.hlo import HloError, Instruction, Shape
+from insitu.hlo.collectives import BROADCAST, PERMUTE, RAGGED, Grid, ranks_of
+from insitu.hlo.shape import Array
 
 PATIENCE_SECONDS = 20
 
@@ -33,6 +33,13 @@ class Device:
             return box.get(timeout=PATIENCE_SECONDS)
         except Empty:
             raise HloError(inst, f"nothing came from device {source}") from None
+
+    def share(self, inst: Instruction, value: Any) -> tuple[tuple[int, ...], list[Any]]:
+        """This device's group, and the value that each of its members gives."""
+        group = next((g for g in ranks_of(inst, self.grid) if self.rank in g), ())
+        for member in group:
+            self.post(member, value)
+        return group, [self.take(inst, member) for member in group]
 
     def send(self, inst: Instruction, value: Any, channel: int | None = None) -> None:
         if (target := dict(_pairs(inst)).get(self.rank)) is not None:
@@ -57,10 +64,7 @@ def collective(inst: Instruction, *given: Any) -> list[Array]:
     if opcode == PERMUTE:
         device.send(inst, operands)
         return list(device.receive(inst, zeros))
-    group = next((g for g in ranks_of(inst, device.grid) if device.rank in g), ())
-    for member in group:
-        device.post(member, operands)
-    everyone = [device.take(inst, member) for member in group]
+    group, everyone = device.share(inst, operands)
     if opcode == BROADCAST:
         return list(everyone[0]) if group else zeros
     place, (axis,) = group.index(device.rank), inst.attrs.get("dimensions") or [None]
@@ -77,22 +81,37 @@ def collective(inst: Instruction, *given: Any) -> list[Array]:
     return results
 
 
-def _send(inst: Instruction, x: Array, token: Array) -> Any:
+def _ragged(inst: Instruction, x: Array, output: Array, *lists: Array) -> Array:
+    device, result = DEVICE.get(), output.copy()
+    group, everyone = device.share(inst, (x, np.stack(lists[:3], 1)))
+    for rows, slices in everyone:
+        for start, size, target in np.split(slices, len(group))[group.index(device.rank)]:
+            result[target : target + size] = rows[start : start + size]
+    return result
+
+
+def _zeros(shape: Shape) -> Any:
+    if shape.is_tuple:
+        return tuple(map(_zeros, shape.elements))
+    return np.zeros(shape.dims, shape.dtype.numpy)
+
+
+def _send(inst: Instruction, x: Any, token: Array) -> Any:
     DEVICE.get().send(inst, x, inst.attrs["channel_id"])
     return x, np.uint32(0), token
 
 
 def _recv_done(inst: Instruction, posted: Any) -> Any:
-    recv, shape = inst.operands[0], inst.shape.elements[0]
-    zeros = np.zeros(shape.dims, shape.dtype.numpy)
+    recv, zeros = inst.operands[0], _zeros(inst.shape.elements[0])
     return DEVICE.get().receive(recv, zeros, recv.attrs["channel_id"]), posted[-1]
 
 
 BETWEEN_DEVICES: dict[str, Callable[..., Any]] = {
     "replica-id": lambda _: np.uint32(DEVICE.get().rank // DEVICE.get().grid.partitions),
     "partition-id": lambda _: np.uint32(DEVICE.get().rank % DEVICE.get().grid.partitions),
+    RAGGED: _ragged,
     "send": _send,
-    "send-done": lambda *_: np.zeros((), TOKEN.numpy),
+    "send-done": lambda inst, _: _zeros(inst.shape),
     "recv": lambda _, token: (None, np.uint32(0), token),
     "recv-done": _recv_done,
 }

@@ -28,10 +28,14 @@ Values = Sequence[Instruction]
 Step = Callable[[Builder, Values, Values, Instruction], Values]  # state, invariants, trip
 
 
-def window_products(module: Module, network: Network) -> None:
-    mode = module.attrs.get("collective_matmul", "auto")
+def check_mode(mode: str) -> str:
     if mode not in MODES:
         raise Error(f"collective_matmul must be 'auto', 'on' or 'off', not {mode!r}")
+    return mode
+
+
+def window_products(module: Module, network: Network) -> None:
+    mode = check_mode(module.attrs.get("collective_matmul", "auto"))
     if mode == "off" or "digest" not in module.attrs:
         return
     for computation in module.computations:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from insitu.hlo import Builder, Instruction, Module, Shape
@@ -13,7 +15,8 @@ from insitu.hlo.infer.checks import require
 from insitu.hlo.ops import AMONG_DEVICES
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import tuple_shape
-from insitu.passes.collectives.editing import by_rank, own_rank, replace_each
+from insitu.passes.collectives.editing import by_rank, exchange, own_rank, replace_each
+from insitu.passes.collectives.ragged import exchange_ragged
 from insitu.passes.collectives.shard_map import localise
 
 MAX_TAG = 32766  # The least that MPI promises, less the one tag that collectives take.
@@ -46,6 +49,8 @@ class _Normaliser:
             return self.device_number(inst)
         if opcode in c.COLLECTIVES:
             return b.result(inst, self.collective(inst))
+        if opcode == c.RAGGED:
+            return exchange_ragged(b, inst, c.ranks_of(inst, self.grid))
         if opcode in c.TRANSFERS:
             return self.post(inst)
         if opcode.removesuffix("-done") in c.TRANSFERS:
@@ -88,7 +93,7 @@ class _Normaliser:
         if not shape.size:
             return operands
         blocks = b.concatenate([b.reshape(x, (1, *shape.dims)) for x in operands], 0)
-        blocks = b.op("all-to-all", blocks, replica_groups=groups, dimensions=(0,))
+        blocks = exchange(b, blocks, groups)
         return [b.reshape(b.slice_axis(blocks, 0, n, n + 1), shape.dims) for n in range(size)]
 
     def permute(self, x: Instruction, pairs: Groups) -> Instruction:
@@ -127,23 +132,36 @@ class _Normaliser:
         return b.reshape(x, result.dims)
 
     def post(self, inst: Instruction) -> Instruction:
-        """In place of the result, the array and the request, for the done that alone uses it."""
-        b, payload = self.b, inst.shape.elements[0]
+        """In place of the result, each array and its request, for the done that alone uses them."""
         require(inst, self.grid.size > 1, "needs a module for several devices")
-        tag = 1 + inst.attrs["channel_id"] % MAX_TAG
-        attrs = {"source_target_pairs": c.ranks_of(inst, self.grid), "tag": tag}
+        b, tag = self.b, 1 + inst.attrs["channel_id"] % MAX_TAG
+        post = partial(b.op, source_target_pairs=c.ranks_of(inst, self.grid), tag=tag)
         if inst.opcode == "recv":
-            return b.op("post-recv", shape=tuple_shape([payload, c.REQUEST]), **attrs)
-        x = inst.operands[0]
-        return b.op("tuple", x, b.op("post-send", x, shape=c.REQUEST, **attrs))
+            shapes = [tuple_shape([x, c.REQUEST]) for _, x in inst.shape.elements[0].leaves()]
+            return b.op("tuple", *(post("post-recv", shape=shape) for shape in shapes))
+        arrays = _leaves(b, inst.operands[0])
+        pairs = (b.op("tuple", x, post("post-send", x, shape=c.REQUEST)) for x in arrays)
+        return b.op("tuple", *pairs)
 
     def await_transfer(self, inst: Instruction) -> Instruction:
         """The array is an operand so that its memory stays in place until here."""
-        b, (x, request) = self.b, self.b.elements(inst.operands[0])
+        b, posted = self.b, map(self.b.elements, inst.operands[0].operands)
         if inst.opcode == "send-done":
-            b.op("await-send", x, request, shape=c.REQUEST, tag=0)
+            for x, request in posted:
+                b.op("await-send", x, request, shape=c.REQUEST, tag=0)
             return b.op("after-all")
-        return b.op("tuple", b.op("await-recv", x, request, tag=0), b.op("after-all"))
+        arrived = (b.op("await-recv", x, request, tag=0) for x, request in posted)
+        return b.op("tuple", _nested(b, inst.shape.elements[0], arrived), b.op("after-all"))
+
+
+def _leaves(b: Builder, x: Instruction) -> list[Instruction]:
+    return [y for part in b.elements(x) for y in _leaves(b, part)] if x.shape.is_tuple else [x]
+
+
+def _nested(b: Builder, shape: Shape, leaves: Iterator[Instruction]) -> Instruction:
+    if not shape.is_tuple:
+        return next(leaves)
+    return b.op("tuple", *(_nested(b, element, leaves) for element in shape.elements))
 
 
 def _reducer(inst: Instruction) -> dict[str, Any]:

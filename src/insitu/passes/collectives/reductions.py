@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from functools import partial
 
+from insitu.analysis.combiners import plain_opcode
 from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.attributes import Padding, Range
 from insitu.hlo.collectives import REDUCING
-from insitu.hlo.groups import Groups
-from insitu.passes.collectives.editing import replace_each
+from insitu.passes.collectives.editing import exchange, gather, replace_each
 from insitu.passes.collectives.network import Network
 
 MAX_GATHERED_BYTES = 1 << 16  # Up to here one round of whole arrays beats two rounds of blocks.
@@ -25,8 +25,7 @@ def reduce_locally(module: Module, network: Network) -> None:
 
 
 def is_sum(function: Computation) -> bool:
-    root = function.root
-    return root.opcode == "add" and set(root.operands) == set(function.parameters)
+    return plain_opcode(function) == "add"
 
 
 def _reduce(network: Network, b: Builder, inst: Instruction) -> Instruction | None:
@@ -38,25 +37,16 @@ def _reduce(network: Network, b: Builder, inst: Instruction) -> Instruction | No
         if x.shape.dtype in network.summed_types:
             return None
     if inst.opcode == "reduce-scatter":
-        return _fold(b, function, _exchange(b, x, groups))
+        return _fold(b, function, exchange(b, x, groups))
     if x.shape.bytes * (size - 1) <= MAX_GATHERED_BYTES:
-        total = _fold(b, function, _gather(b, b.reshape(x, (1, count)), groups))
+        total = _fold(b, function, gather(b, b.reshape(x, (1, count)), groups))
         return b.reshape(total, x.shape.dims)
     flat, spare = b.reshape(x, [count]), -count % size
     if spare:
         flat = b.op("pad", flat, b.full(x.shape.with_dims(()), 0), padding=(Padding(0, spare),))
-    blocks = _exchange(b, b.reshape(flat, (size, (count + spare) // size)), groups)
-    flat = b.reshape(_gather(b, _fold(b, function, blocks), groups), flat.shape.dims)
+    blocks = exchange(b, b.reshape(flat, (size, (count + spare) // size)), groups)
+    flat = b.reshape(gather(b, _fold(b, function, blocks), groups), flat.shape.dims)
     return b.reshape(b.slice_axis(flat, 0, 0, count), x.shape.dims)
-
-
-def _exchange(b: Builder, blocks: Instruction, groups: Groups) -> Instruction:
-    return b.op("all-to-all", blocks, replica_groups=groups, dimensions=(0,))
-
-
-def _gather(b: Builder, block: Instruction, groups: Groups) -> Instruction:
-    shape = block.shape.with_dims((len(groups[0]), *block.shape.dims[1:]))
-    return b.op("all-gather", block, shape=shape, replica_groups=groups, dimensions=(0,))
 
 
 def _fold(b: Builder, function: Computation, blocks: Instruction) -> Instruction:
