@@ -1,182 +1,182 @@
 """Each kind of command: its result, its update after an allocation moves, and its edges."""
 
 import ctypes
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from command_kinds import (
+    ADD_PTX,
+    HANDLER,
+    KINDS,
+    RANK,
+    A,
+    adding,
+    branch,
+    for_interpreter,
+    loop,
+    module,
+)
 from on_device import check, commands_of, compile_for, cpu_hlo, floats, integers
 from simulator import simulated_device
 from support import assert_same, random_arguments
 
 import insitu
 from insitu.callouts.callout import TARGETS
-from insitu.cuda import blocks, recorder
+from insitu.cuda import backend, blocks, graphs, recorder
 from insitu.cuda import commands as c
 from insitu.cuda.arrays import DeviceArray
-from insitu.cuda.backend import CudaBackend
+from insitu.cuda.libraries import convolutions, dots
 from insitu.hlo import HloError, parse
 from insitu.reference import interpret
 from insitu.runtime.graph import execution_graph
 
-ADD_PTX = """
-.version 8.0
-.target sm_80
-.address_size 64
-.visible .entry add(.param .u64 a, .param .u64 b, .param .u64 c) {
-  .reg .b32 %r<4>;
-  .reg .b64 %d<5>;
-  ld.param.u64 %d0, [a];
-  ld.param.u64 %d1, [b];
-  ld.param.u64 %d2, [c];
-  mov.u32 %r0, %tid.x;
-  mul.wide.u32 %d3, %r0, 4;
-  add.s64 %d0, %d0, %d3;
-  add.s64 %d1, %d1, %d3;
-  add.s64 %d2, %d2, %d3;
-  ld.global.u32 %r1, [%d0];
-  ld.global.u32 %r2, [%d1];
-  add.s32 %r3, %r1, %r2;
-  st.global.u32 [%d2], %r3;
-  ret;
-}
-""".replace("\n", "\\0A")
-
-
-def module(body, *computations):
-    """`x` and `n` are parameters, and the result is `y` with a kernel that depends on nothing."""
-    return f"""
-    HloModule m
-    {" ".join(computations)}
-    ENTRY main {{
-      x = s32[200] parameter(0)
-      n = s32[] parameter(1)
-      other = f32[300] parameter(2)
-      {body}
-      apart = f32[300] negate(other)
-      ROOT both = (s32[200], f32[300]) tuple(y, apart)
-    }}"""
-
-
-def user_kernel(config=f'name = "add", kernel_data = "{ADD_PTX}", block_x = 200 : i32'):
-    return module(
-        'y = s32[200] custom-call(x, x), custom_call_target="__gpu$xla.gpu.ptx",'
-        f" api_version=API_VERSION_TYPED_FFI, backend_config={{{config}}}"
-    )
-
-
-def fill(value):
-    return module(f"k = s32[] constant({value})  y = s32[200] broadcast(k), dimensions={{}}")
-
-
-def loop(first):
-    state = "(s32[], s32[200])"
-    take = f"s = {state} parameter(0)  i = s32[] get-tuple-element(s), index=0"
-    return module(
-        f"first = s32[] {first}  start = {state} tuple(first, x)"
-        f"  end = {state} while(start), condition=test, body=step"
-        "  y = s32[200] get-tuple-element(end), index=1",
-        f"test {{ {take}  k = s32[] constant(41)  ROOT p = pred[] compare(i, k), direction=LT }}",
-        f"step {{ {take}  a = s32[200] get-tuple-element(s), index=1  one = s32[] constant(1)"
-        "  b = s32[200] reverse(a), dimensions={0}  c = s32[200] add(a, b)"
-        f"  j = s32[] add(i, one)  ROOT t = {state} tuple(j, c) }}",
-    )
-
-
-BRANCH = module(
-    "y = s32[200] conditional(n, x, x), branch_computations={same, negated}",
-    "same { ROOT x = s32[200] parameter(0) }",
-    "negated { x = s32[200] parameter(0)  ROOT y = s32[200] negate(x) }",
-)
-KINDS = {
-    "launch": (c.Launch, "Kernel", module("y = s32[200] reverse(x), dimensions={0}")),
-    "copy": (c.Memcpy, "Memcpy", module("y = s32[200] copy(x)")),
-    "memzero": (c.Memset, "Memset", fill(0)),
-    "memset32": (c.Memset, "Memset", fill(0x01020304)),
-    "while": (c.While, "Kernel", loop("abs(n)")),
-    "unrolled": (c.Repeat, "Kernel", loop("constant(30)")),
-    "case": (c.Switch, "Kernel", BRANCH),
-}
+Handler = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t))
+CALL = f"custom-call(a), {HANDLER}"
 
 
 @pytest.fixture(autouse=True)
 def a_node_for_everything(monkeypatch):
     monkeypatch.setattr(blocks, "NODE_WORK", -1)
     monkeypatch.setattr(recorder, "MIN_DRIVER_COPY_BYTES", 1)
+    monkeypatch.setattr(dots, "MIN_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(convolutions, "MIN_MULTIPLY_ADDS", 0)
     yield
     TARGETS.pop("doubled", None)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_result_is_right_before_and_after_everything_moves(device, name):
-    kind, _, hlo = KINDS[name]
-    executable = compile_for(device, hlo)
-    assert commands_of(executable, kind)
-    arguments = [random_arguments(hlo, seed) for seed in range(3)]
+@pytest.fixture(params=KINDS)
+def kind(request, monkeypatch):
+    """The process pretends to be one of several ranks, for the module that asks."""
+    world = SimpleNamespace(rank=RANK, running=nullcontext)
+    world.communicator = SimpleNamespace(allgather=lambda mine: [mine])
+    monkeypatch.setattr(backend, "world_of", lambda _: world)
+    monkeypatch.setattr(backend, "peers_of", lambda _: SimpleNamespace(watched=nullcontext))
+    return KINDS[request.param]
+
+
+def register_doubling(device, also=lambda stream: None):
+    """A handler that launches a kernel. Returns the addresses that it is called with."""
+    with device.current():
+        code = device.call("cuModuleLoadData", ADD_PTX.encode() + b"\0")
+        add, calls = device.call("cuModuleGetFunction", code, b"add"), []
+
+    def doubled(stream, buffers):
+        calls.append(tuple(buffers[:2]))
+        arguments = (buffers[0], *calls[-1]), (ctypes.c_uint64,) * 3
+        device.call("cuLaunchKernel", add, 1, 1, 1, 256, 1, 1, 0, stream, arguments, 0)
+        also(stream)
+
+    insitu.register_custom_call("doubled", Handler(doubled), backend="cuda")
+    return calls
+
+
+def arguments_for(hlo, seed=0):
+    x, _, other = random_arguments(hlo, seed)
+    return x, np.int32(37 + seed), other
+
+
+def test_result_is_right_before_and_after_everything_moves(device, kind):
+    register_doubling(device)
+    executable = compile_for(device, kind.hlo)
+    assert [x for x in commands_of(executable, kind.command) if x.name.startswith(kind.name)]
+    arguments = [arguments_for(kind.hlo, seed) for seed in range(3)]
     given = [[DeviceArray.of(device, x) for x in each] for each in arguments]
     results = [executable(*each) for each in given]
     for got, each in zip(results, arguments, strict=True):
-        assert_same(got, interpret(parse(hlo), *each))
+        assert_same(got, interpret(parse(for_interpreter(kind.hlo)), *each))
 
 
-def launcher(simulated, hlo):
-    """Launches on addresses that a test chooses. Also gives the arrays, and spares for each."""
-    device = simulated_device(simulated)
-    commands = compile_for(device, hlo).commands
-    given = random_arguments(hlo)
-    arrays = [[DeviceArray.of(device, x) for x in (*given, given[0], given[2])] for _ in range(2)]
+class Launcher:
+    """Launches on arrays that a test can move: the three arguments, then the three results."""
 
-    def launch(chosen):
-        simulated.calls.clear()
-        with device.current():
-            commands.launch(device, [array.address for array in chosen], device.stream)
-        return {name: n for name, n in simulated.calls.items() if name.startswith("cuGraph")}
+    def __init__(self, simulated, hlo):
+        self.simulated, self.device = simulated, simulated_device(simulated)
+        register_doubling(self.device)
+        self.executable, (x, n, other) = compile_for(self.device, hlo), arguments_for(hlo)
+        self.arrays = [DeviceArray.of(self.device, each) for each in (x, n, other, x, x, other)]
+        self.left = []
 
-    return launch, *arrays
+    def move(self, number):
+        self.left.append(self.arrays[number])
+        self.arrays[number] = self.arrays[number].copy()
 
-
-@pytest.mark.parametrize("name", KINDS)
-def test_only_commands_whose_memory_moved_are_patched(simulated, name):
-    _, node, hlo = KINDS[name]
-    launch, arrays, spares = launcher(simulated, hlo)
-    assert launch(arrays)["cuGraphInstantiate"] == 1
-    assert launch(arrays) == {"cuGraphLaunch": 1}
-    arrays[2] = spares[2]
-    assert launch(arrays) == {"cuGraphExecKernelNodeSetParams": 1, "cuGraphLaunch": 1}
-    arrays[3] = spares[3]
-    calls = launch(arrays)
-    assert f"cuGraphExec{node}NodeSetParams" in calls and "cuGraphInstantiate" not in calls
+    def __call__(self):
+        """The calls on graphs that it takes."""
+        self.simulated.calls.clear()
+        with self.device.current():
+            addresses = [array.address for array in self.arrays]
+            self.executable.commands.launch(self.device, addresses, self.device.stream)
+        watched = "cuGraphExec", "cuGraphLaunch", "cuGraphInstantiate"
+        return {name: n for name, n in self.simulated.calls.items() if name.startswith(watched)}
 
 
-def nodes_of(simulated, hlo):
-    executable = compile_for(simulated_device(simulated), hlo)
-    executable(*random_arguments(hlo))
+def test_only_commands_whose_memory_moved_are_patched(simulated, kind):
+    launch = Launcher(simulated, kind.hlo)
+    assert launch() == {"cuGraphInstantiate": 1, "cuGraphLaunch": 1}
+    assert launch() == {"cuGraphLaunch": 1}
+    launch.move(2)
+    assert launch() == {"cuGraphExecKernelNodeSetParams": 1, "cuGraphLaunch": 1}
+    launch.move(3)
+    calls, node = launch(), (kind.patch or kind.node).title().replace("Graph", "ChildGraph")
+    assert calls[f"cuGraphExec{node}NodeSetParams"] > (node == "Kernel")  # One is for `later`.
+    assert "cuGraphInstantiate" not in calls
+
+
+def holds(node, kind):
+    inner = (each for body in getattr(node.work, "bodies", ()) for each in body.nodes)
+    return node.work.kind == kind or any(holds(each, kind) for each in inner)
+
+
+def test_edges_are_the_conflicts_that_no_other_edge_implies(simulated, kind):
+    launch = Launcher(simulated, kind.hlo)
+    launch()
     (instance,) = simulated.live(simulated.CUgraphExec)
-    return instance.graph.nodes
+    nodes, before = instance.graph.nodes, {}
+    for node in nodes:
+        implied = set().union(*map(before.get, node.dependencies))
+        assert implied.isdisjoint(node.dependencies)
+        before[node] = implied | {*node.dependencies}
+
+    (negation,) = (x for x in commands_of(launch.executable) if x.name == "loop apart")
+    named = {node.work.name: node for node in nodes}
+    first, later, apart = named.get("first"), named["later"], named[negation.function]
+    assert not before[apart] and not any(apart in earlier for earlier in before.values())
+    own = [node for node in nodes if node not in (first, later, apart) and holds(node, kind.node)]
+    assert any(node in before[later] and (first in before[node]) == kind.reads for node in own)
 
 
-@pytest.mark.parametrize("hlo", [*(hlo for *_, hlo in KINDS.values()), user_kernel()])
-def test_independent_command_has_no_edge(simulated, hlo):
-    nodes = nodes_of(simulated, hlo)
-    followed = {earlier for node in nodes for earlier in node.dependencies}
-    alone = [node for node in nodes if not node.dependencies and node not in followed]
-    assert len(alone) == (2 if len(nodes) == 2 else 1)
+def test_addresses_that_take_turns_soon_need_no_patches(simulated):
+    launch = Launcher(simulated, KINDS["cuBLAS"].hlo)
+    turns = [launch.arrays[3], launch.arrays[3].copy()]
+    for number in range(6):
+        launch.arrays[3] = turns[number % 2]
+        assert (launch() == {"cuGraphLaunch": 1}) == (number > 2)
+    np.testing.assert_array_equal(*turns)
 
 
-def test_implied_edges_are_dropped(simulated):
-    hlo = module(
-        "a = s32[200] sort(x), dimensions={0}, to_apply=less"
-        "  b = s32[200] reverse(a), dimensions={0}"
-        "  d = s32[200] sort(b), dimensions={0}, to_apply=less  y = s32[200] add(a, d)",
-        "less { a = s32[] parameter(0)  b = s32[] parameter(1)"
-        "  ROOT p = pred[] compare(a, b), direction=LT }",
-    )
-    assert max(len(node.dependencies) for node in nodes_of(simulated, hlo)) == 1
+def test_instances_are_bounded(simulated):
+    launch = Launcher(simulated, KINDS["launch"].hlo)
+    turns = [launch.arrays[3].copy() for _ in range(graphs.MAX_INSTANCES + 1)]
+    for launch.arrays[3] in turns * 4:
+        launch()
+    assert len(simulated.live(simulated.CUgraphExec)) == graphs.MAX_INSTANCES
 
 
-@pytest.mark.parametrize(("spare_bytes", "roots"), [(0, 2), (CudaBackend.spare_bytes, 3)])
+def test_graph_is_recorded_again_if_the_driver_refuses_a_patch(simulated):
+    launch = Launcher(simulated, KINDS["copy"].hlo)
+    launch()
+    simulated.failures["cuGraphExecMemcpyNodeSetParams"] = "INVALID_VALUE"
+    launch.arrays[3] = DeviceArray.of(launch.device, np.zeros((16, 16), np.float32))
+    assert launch()["cuGraphInstantiate"] == 1
+    np.testing.assert_array_equal(*(np.asarray(launch.arrays[n])[8:] for n in (0, 3)))
+
+
+@pytest.mark.parametrize(("spare_bytes", "roots"), [(0, 2), (backend.SPARE_BYTES, 3)])
 def test_reusing_memory_adds_no_edge_while_there_is_some_to_spare(monkeypatch, spare_bytes, roots):
-    monkeypatch.setattr(CudaBackend, "spare_bytes", spare_bytes)
+    monkeypatch.setattr(backend.CudaBackend, "spare_bytes", spare_bytes)
 
     def fn(x, y, z):
         return jnp.sort(x).sum(0), jnp.sort(y).sum(0), z * 2
@@ -186,25 +186,16 @@ def test_reusing_memory_adds_no_edge_while_there_is_some_to_spare(monkeypatch, s
     assert edges.count([]) == roots
 
 
-def test_program_with_no_work_is_an_empty_node(simulated):
+def test_program_with_no_work_launches_nothing(simulated):
     hlo = "HloModule m ENTRY main { x = f32[0] parameter(0)  ROOT y = f32[0] negate(x) }"
-    executable = compile_for(simulated_device(simulated), hlo)
-    assert executable(floats(0))[0].shape == (0,)
+    assert compile_for(simulated_device(simulated), hlo)(floats(0))[0].shape == (0,)
+    assert not simulated.calls["cuGraphLaunch"]
 
 
 @pytest.mark.parametrize("opcode", ["replica-id", "partition-id"])
-def test_computation_id_is_zero(device, opcode):
+def test_computation_id_of_a_lone_device_is_zero(device, opcode):
     hlo = f"HloModule m ENTRY main {{ ROOT id = u32[] {opcode}() }}"
     assert compile_for(device, hlo)() == (0,)
-
-
-def test_users_kernel_follows_its_operands(device):
-    executable = compile_for(device, user_kernel())
-    calls = [
-        [DeviceArray.of(device, x) for x in random_arguments(user_kernel(), n)] for n in range(2)
-    ]
-    for given, (doubled, _) in [(given, executable(*given)) for given in calls]:
-        np.testing.assert_array_equal(doubled, 2 * np.asarray(given[0]))
 
 
 @pytest.mark.parametrize(
@@ -217,54 +208,53 @@ def test_users_kernel_follows_its_operands(device):
 )
 def test_bad_description_of_a_kernel_is_refused(config, message):
     with pytest.raises(HloError, match=message):
-        compile_for(None, user_kernel(config))
+        compile_for(None, module("y = " + adding("a", "own", config)))
 
 
 def test_missing_kernel_is_an_error(device):
-    hlo = user_kernel(f'name = "absent", kernel_data = "{ADD_PTX}"')
+    hlo = module("y = " + adding("a", "own", 'name = "absent", kernel_data = "PTX"'))
     with pytest.raises(insitu.Error, match="cuModuleGetFunction"):
         compile_for(device, hlo)(*random_arguments(hlo))
 
 
-CALL = 's32[200] custom-call(x), custom_call_target="doubled"'
-
-
 def test_handler_that_takes_a_stream_is_traced_once_for_each_set_of_addresses(device):
-    traces = []
-
-    @ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t))
-    def rotate(stream, buffers):
-        source, target = buffers[:2]
-        traces.append((source, target))
-        device.call("cuMemcpyDtoDAsync", target, source + 4, 796, stream)
-        device.call("cuMemcpyDtoDAsync", target + 796, source, 4, stream)
-
-    insitu.register_custom_call("doubled", rotate, backend="cuda")
-    hlo = module(f"z = {CALL}  y = s32[200] negate(z)")
-    executable = compile_for(device, hlo)
+    hlo = f"HloModule m ENTRY e {{ a = {A} parameter(0)  z = {A} {CALL}  ROOT y = {A} negate(z) }}"
+    traces, executable = register_doubling(device), compile_for(device, hlo)
     calls = [[DeviceArray.of(device, x) for x in random_arguments(hlo, seed)] for seed in range(2)]
     for given in calls * 2:
-        np.testing.assert_array_equal(executable(*given)[0], -np.roll(given[0], -1))
-    assert len(traces) == len(set(traces)) and commands_of(executable, c.Traced)
+        np.testing.assert_array_equal(executable(*given)[0], -2 * np.asarray(given[0]))
+    assert len(traces) == 2
     with pytest.raises(insitu.Error, match="only on a GPU"):
         insitu.compile(hlo)(*random_arguments(hlo))
 
 
+IN_CONTROL_FLOW = [
+    (loop("abs(n)", f"a = A negate(v)  w = A {CALL}"), c.HostWhile),
+    (loop("constant(30)", f"a = A negate(v)  w = A {CALL}"), c.Repeat),
+    (branch(f"ROOT y = {A} {CALL}"), c.HostSwitch),
+]
+
+
+def assert_doubles(executable, hlo):
+    want = interpret(parse(for_interpreter(hlo)), *arguments_for(hlo))
+    assert_same(executable(*arguments_for(hlo)), want)
+
+
 @pytest.mark.parametrize(
-    ("hlo", "kind"),
-    [
-        (module(f"y = {CALL}"), c.Callback),
-        (loop("abs(n)").replace("add(a, b)", CALL[9:].replace("(x)", "(b)")), c.HostWhile),
-        (loop("constant(30)").replace("add(a, b)", CALL[9:].replace("(x)", "(b)")), c.Repeat),
-        (BRANCH.replace("negate(x)", CALL[9:]), c.HostSwitch),
-    ],
+    ("hlo", "command"), [(module(f"y = {A} {CALL}"), c.Callback), *IN_CONTROL_FLOW]
 )
-def test_python_runs_between_graphs(device, hlo, kind):
+def test_python_runs_between_graphs(device, hlo, command):
     insitu.register_custom_call("doubled", lambda x: x * 2)
-    arguments = random_arguments(hlo)
-    (got, _), (want, _) = (x(*arguments) for x in (compile_for(device, hlo), insitu.compile(hlo)))
-    np.testing.assert_array_equal(got, want)
-    assert commands_of(compile_for(device, hlo), kind)
+    assert_doubles(executable := compile_for(device, hlo), hlo)
+    assert commands_of(executable, command)
+
+
+@pytest.mark.parametrize(("hlo", "command"), IN_CONTROL_FLOW)
+def test_host_drives_what_is_around_a_capture_that_no_body_can_hold(simulated, hlo, command):
+    device = simulated_device(simulated)
+    register_doubling(device, lambda stream: device.call("cuLaunchHostFunc", stream, id, 0))
+    assert_doubles(executable := compile_for(device, hlo), hlo)
+    assert commands_of(executable, command)
 
 
 def test_random_state_lasts_from_call_to_call(device):

@@ -28,33 +28,64 @@ def rollout(w, xs):
     return jax.lax.scan(lambda h, x: (jnp.tanh(w @ h + x), h), xs[0], xs)[1].sum(1)
 
 
-def test_handler_launches_on_the_stream_that_the_frame_names(simulated):
-    device = simulated_device(simulated)
-    executable = compile_for(device, cpu_hlo(lambda x: x[::-1] * 2, X))
-    with device.current():
-        stream = int(device.call("cuStreamCreate", 0))
+def words(*values):
+    return (ctypes.c_uint64 * len(values))(*values)
 
-    def answering(value):
-        def answer(query):
-            query[3] = value
 
-        return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))(answer)
+class Caller:
+    """Calls a program as XLA does, with a frame that names a stream."""
 
-    def words(*values):
-        return (ctypes.c_uint64 * len(values))(*values)
+    def __init__(self, simulated):
+        self.device = simulated_device(simulated)
+        self.executable = compile_for(self.device, cpu_hlo(lambda x: x[::-1] * 2, X))
+        query = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))
+        self.functions = {
+            10: query(lambda fields: fields.__setitem__(3, self.stream)),
+            23: query(lambda fields: fields.__setitem__(3, 0)),
+        }
+        addresses = (ctypes.cast(self.functions.get(n), ctypes.c_void_p).value for n in range(24))
+        self.api = words(*(address or 0 for address in addresses))
+        entry = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
+        self.run = entry(cuda_handler.connect(self.executable)[1])
+        self.change_stream()
 
-    functions = {10: answering(stream), 23: answering(0)}
-    api = words(*(ctypes.cast(functions.get(n), ctypes.c_void_p).value or 0 for n in range(24)))
-    arrays = [DeviceArray.of(device, X) for _ in range(2)]
-    table, frame = words(*(x.address for x in arrays)), words(0, 0, ctypes.addressof(api), 0)
-    entry = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p)
-    run = entry(cuda_handler.connect(executable)[1])
-    assert run(table, frame) is None
-    with device.current():
-        device.call("cuStreamSynchronize", stream)
-    np.testing.assert_array_equal(arrays[1], X[::-1] * 2)
-    simulated.failures["cuGraphLaunch"] = "UNKNOWN"
-    assert isinstance(take_failure(run(table, frame).decode()), insitu.Error)
+    def change_stream(self):
+        with self.device.current():
+            self.stream = int(self.device.call("cuStreamCreate", 0))
+
+    def __call__(self, *arrays):
+        """Gives the error, if there is one."""
+        frame = words(0, 0, ctypes.addressof(self.api), 0)
+        if message := self.run(words(*(x.address for x in arrays)), frame):
+            return take_failure(message.decode())
+        with self.device.current():
+            self.device.call("cuStreamSynchronize", self.stream)
+
+
+def test_repeated_call_is_launched_without_python_on_the_stream_that_the_frame_names(simulated):
+    call, in_python = Caller(simulated), []
+    launch = call.executable.commands.launch
+    call.executable.commands.launch = lambda *given: in_python.append(step) or launch(*given)
+    arrays, want = [DeviceArray.of(call.device, X) for _ in range(2)], X
+    for step in range(8):
+        if step == 6:
+            call.change_stream()
+        assert call(*arrays) is None
+        np.testing.assert_array_equal(arrays[1], want := want[::-1] * 2)
+        arrays.reverse()
+    assert in_python == [0, 1, 2, 6]
+    assert simulated.contexts() == [0]
+
+
+@pytest.mark.parametrize("function", ["cuGraphLaunch", "cuCtxPushCurrent"])
+def test_failed_launch_is_an_error_from_either_path(simulated, function):
+    call = Caller(simulated)
+    arrays = [DeviceArray.of(call.device, X) for _ in range(2)]
+    for _ in range(2):
+        simulated.failures[function] = "UNKNOWN"
+        assert isinstance(error := call(*arrays), insitu.Error) and function in str(error)
+        simulated.failures.clear()
+        assert call(*arrays) is None
 
 
 def test_function_lowers_for_a_gpu_to_one_call():

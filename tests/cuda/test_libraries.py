@@ -17,6 +17,7 @@ from insitu.cuda.arrays import DeviceArray
 from insitu.cuda.backend import CudaBackend
 from insitu.cuda.device import Allocation, open_library, upload
 from insitu.cuda.libraries import Tracer, convolutions, cusolver, dots, library_call
+from insitu.cuda.libraries.calls import Addresses
 from insitu.executable import Executable
 from insitu.hlo import parse
 from insitu.reference import interpret
@@ -374,7 +375,8 @@ def test_traces_are_cached_by_address_and_bounded(simulated):
     with device.current():
         memory = Allocation(device, call.workspace_bytes)
         for offset in (0, 256, 0, 512, 0, 256):
-            tracer.graph(call, [memory.address] * 2, [memory.address + offset], memory.address)
+            at = memory.address
+            tracer.trace(call, Addresses((at, at), (at + offset,), at))
     assert simulated.calls["cuStreamEndCapture"] == 4
     assert len(simulated.live(simulated.CUgraph)) == 2
 

@@ -46,6 +46,13 @@ def window_of(inst: Instruction) -> Window | None:
     return tuple(starts), sizes
 
 
+def routine_in(inst: Instruction) -> Instruction:
+    """The routine that a kCustom fusion wraps. Any other instruction is its own."""
+    if inst.opcode != "fusion" or inst.attrs["kind"] != "kCustom":
+        return inst
+    return next(x for x in inst.called[0].instructions if kind_of(x) is Kind.WHOLE)
+
+
 def outputs_of(root: Instruction) -> list[Instruction]:
     """What a kernel stores."""
     return root.operands if root.opcode == "tuple" else [root]

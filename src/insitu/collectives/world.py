@@ -129,14 +129,14 @@ class World:
     def running(self, digest: int) -> Iterator[None]:
         """Around one call of a program. Threads take turns."""
         with self._lock:
-            with self._fatal():
+            with self.fatal():
                 theirs = self._check_in(digest, is_patient=False)
             if _ENDED in theirs:
                 raise Error(f"rank {theirs.index(_ENDED)} has ended, so the program cannot run")
             if len(set(theirs)) > 1:
                 other = next(rank for rank, each in enumerate(theirs) if each != theirs[0])
                 raise Error(f"ranks 0 and {other} are calling different programs")
-            with self._fatal():
+            with self.fatal():
                 yield
 
     def gather(self, mine: Array) -> Array:
@@ -152,7 +152,7 @@ class World:
             )
 
     @contextmanager
-    def _fatal(self) -> Iterator[None]:
+    def fatal(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from insitu.analysis.access import can_share_buffer
+from insitu.analysis.access import can_share_buffer, routine_in
 from insitu.callouts import Callout, Host, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.target import Target
@@ -23,7 +23,6 @@ from insitu.cpu.parts import PartedUnit
 from insitu.cpu.prepare import prepare
 from insitu.cpu.recorder import ENTRY, EXTERNALS, External, Recording, routine_for
 from insitu.cpu.routines import ROUTINES
-from insitu.cpu.slices import routine_in
 from insitu.cpu.support.python import take_failure
 from insitu.cpu.support.system import THREAD_STACK_BYTES, memory_bytes, thread_count
 from insitu.cpu.timing import Timings

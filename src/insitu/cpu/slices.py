@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from insitu.analysis.access import routine_in
 from insitu.codegen.index import Affine, weighted_sum
 from insitu.codegen.memory import Memory
 from insitu.codegen.movement import clamped
@@ -9,13 +10,6 @@ from insitu.codegen.values import Value
 from insitu.cpu.launch import Site
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.shape import row_major_strides
-
-
-def routine_in(inst: Instruction) -> Instruction:
-    """The routine that a kCustom fusion wraps. Any other instruction is its own."""
-    if inst.opcode != "fusion" or inst.attrs["kind"] != "kCustom":
-        return inst
-    return next(x for x in inst.called[0].instructions if kind_of(x) is Kind.WHOLE)
 
 
 def inner_site(site: Site) -> Site:

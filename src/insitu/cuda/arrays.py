@@ -84,16 +84,12 @@ class DeviceArray:
         return -self.nbytes < self.address - other.address < other.nbytes
 
     def copy(self) -> DeviceArray:
-        with self.device.current():
-            copy, stream = (
-                DeviceArray.empty(self.device, self.shape, self.dtype),
-                self.device.stream,
-            )
-            if self.nbytes:
-                self.device.call(
-                    "cuMemcpyDtoDAsync", copy.address, self.address, self.nbytes, stream
-                )
-                self.device.call("cuStreamSynchronize", stream)
+        device, size = self.device, self.nbytes
+        copy = DeviceArray.empty(device, self.shape, self.dtype)
+        if size:
+            with device.current():
+                device.call("cuMemcpyDtoDAsync", copy.address, self.address, size, device.stream)
+                device.call("cuStreamSynchronize", device.stream)
         return copy
 
     def __repr__(self) -> str:

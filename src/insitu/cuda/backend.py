@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,20 +16,22 @@ from insitu.collectives.world import world_of
 from insitu.cuda import libraries
 from insitu.cuda.arrays import DeviceArray, from_dlpack, gpu_of
 from insitu.cuda.describe import describe
-from insitu.cuda.device import Allocation, Device, default_device, upload
-from insitu.cuda.graphs import Code
-from insitu.cuda.host import runner_for
-from insitu.cuda.layout import LIBRARY_ALIGNMENT
+from insitu.cuda.device import Device, default_device
+from insitu.cuda.layout import LIBRARY_ALIGNMENT, SPARE_BYTES
 from insitu.cuda.libraries import nccl
+from insitu.cuda.libraries.peers import peers_of
+from insitu.cuda.loading import Loaded
 from insitu.cuda.operations import operation_for
 from insitu.cuda.recorder import Recording
 from insitu.cuda.threads import WARP
+from insitu.cuda.transfers import pair_transfers
 from insitu.errors import Error
 from insitu.hlo import Instruction, Module
 from insitu.memory.buffers import Space
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.expand.cumulative import cumulate_in_blocks
 from insitu.passes.fuse import FusionLimits
+from insitu.passes.in_place import run_routines_on_slices
 from insitu.runtime.program import Program
 
 WARP_BYTES = 4 * WARP  # what stands for the width of a vector
@@ -40,15 +42,17 @@ class CudaBackend:
 
     fusion_limits = FusionLimits(several_results=True, results_beside_reductions=True)
     network = nccl.NETWORK
-    spare_bytes = 32 << 20
+    spare_bytes = SPARE_BYTES
 
     def __init__(self, device: Device | None = None) -> None:
         self.device = device
 
     def prepare(self, module: Module) -> None:
+        pair_transfers(module)
         run_steps_in_blocks(module, WARP_BYTES)
         cumulate_in_blocks(module)
         libraries.prepare(module)
+        run_routines_on_slices(module)
 
     def scratch_size(self, inst: Instruction) -> int:
         return operation_for(inst).scratch_size(inst)
@@ -60,36 +64,16 @@ class CudaBackend:
         return CudaCommandBuffer(program, self.device)
 
 
-class _Loaded:
-    """A program on one GPU. It has one arena and one graph, so calls take turns."""
-
-    def __init__(self, device: Device, recording: Recording, host: Host) -> None:
-        self.device, self._lock, image = device, threading.RLock(), recording.layout.constants()
-        self._arena = Allocation(device, recording.layout.arena_bytes)
-        self._constants = Allocation(device, image.nbytes)
-        upload(device, self._constants.address, image, device.stream)
-        self._run = runner_for(Code(device, recording.ptx), recording.commands, host)
-        self._last_stream: int | None = None
-
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
-        with self._lock:
-            if self._last_stream not in (None, stream):  # That one may still be using the arena.
-                self.device.call("cuCtxSynchronize")
-            self._last_stream = stream
-            self._run([*addresses, self._arena.address, self._constants.address], stream)
-
-
 class CudaCommandBuffer:
     def __init__(self, program: Program, device: Device | None) -> None:
         self.recording, self.host, self._device = Recording(program), Host(), device
         self.stack_bytes = self.recording.layout.arena_bytes - program.arena.size
-        self._results = program.module.result_shapes
+        self._program, self._results = program, program.module.result_shapes
         arguments = enumerate(program.assignment.arguments)
         self._donated = {b.number: n for n, b in arguments if b.space is Space.RESULT}
-        self._loaded: dict[Device, _Loaded] = {}
+        self._loaded: dict[Device, Loaded] = {}
+        self._loading = threading.Lock()
         self._link = Link.of(program.module)
-        instructions = (inst for each in program.module.computations for inst in each.instructions)
-        self._collectives = [*filter(None, map(nccl.Collective.of, instructions))]
         self.array_count = len(program.assignment.arguments) + len(self._results)
 
     def __str__(self) -> str:
@@ -98,14 +82,31 @@ class CudaCommandBuffer:
     def device(self, ordinal: int) -> Device:
         return self._device or default_device(ordinal)
 
-    def launch(self, device: Device, addresses: Sequence[int], stream: int) -> None:
+    def launch(self, device: Device, addresses: Sequence[int], stream: int) -> Loaded:
         """Start on a stream, given where each argument and then each result is.
 
         The device must be current, and a donated argument must be where its result is.
         """
-        if device not in self._loaded:
-            self._loaded.setdefault(device, _Loaded(device, self.recording, self.host))
+        with self._loading:
+            if device not in self._loaded:
+                self._loaded[device] = self._load(device, addresses)
         self._loaded[device].launch(addresses, stream)
+        return self._loaded[device]
+
+    def _load(self, device: Device, addresses: Sequence[int]) -> Loaded:
+        """Only a capture shows whether a conditional node can hold a call, such as NCCL's."""
+        world = world_of(self._link.ranks) if self._link else None
+        rank = world.rank if world else 0
+        loaded = Loaded(device, self.recording, self.host, rank)
+        unnestable = loaded.capture_calls(addresses)
+        if world:
+            unnestable = unnestable.union(*world.communicator.allgather(unnestable))
+        if unnestable:
+            del loaded
+            self.recording = Recording(self._program, unnestable)
+            loaded = Loaded(device, self.recording, self.host, rank)
+            loaded.capture_calls(addresses)
+        return loaded
 
     def adopt(self, array: Any) -> Any:
         """The array with a NumPy `dtype`, if it is another library's on a GPU."""
@@ -134,10 +135,10 @@ class CudaCommandBuffer:
 
     @contextmanager
     def _among_ranks(self, device: Device) -> Iterator[None]:
-        link = self._link
-        with world_of(link.ranks).running(link.digest) if link else nullcontext():
-            if self._collectives:
-                nccl.connect(device, self._collectives)
+        with ExitStack() as stack:
+            if link := self._link:
+                stack.enter_context(world_of(link.ranks).running(link.digest))
+                stack.enter_context(peers_of(device).watched())
             yield
 
     def _output(self, device: Device, number: int, inputs: list[DeviceArray]) -> DeviceArray:

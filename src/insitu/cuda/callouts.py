@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,30 +13,25 @@ from insitu.callouts import Callout, Host
 from insitu.callouts.callout import NativeTarget, storage_order
 from insitu.callouts.config import parse_config
 from insitu.callouts.native import NativeCall
-from insitu.cuda.commands import Callback, Launch
+from insitu.cuda.commands import Callback, Handle, Launch
 from insitu.cuda.device import Device, download, upload
-from insitu.cuda.layout import LIBRARY_ALIGNMENT, Layout, Place
-from insitu.cuda.libraries import LibraryCall
+from insitu.cuda.layout import LIBRARY_ALIGNMENT, Place, Places
+from insitu.cuda.libraries.calls import Enqueue, LibraryCall
+from insitu.cuda.libraries.session import Session
 from insitu.hlo import HloError, Instruction, Shape
 from insitu.hlo.shape import Array
-from insitu.runtime.thunks import OperationThunk
 
 USER_KERNEL = "__gpu$xla.gpu.ptx"  # XLA's name for it
 
 
-def _places(thunk: OperationThunk, layout: Layout) -> list[Place]:
-    return [layout.place(buffer) for buffer in (*thunk.operands, *thunk.results)]
-
-
-def user_kernel(thunk: OperationThunk, layout: Layout) -> Launch:
+def user_kernel(inst: Instruction) -> Callable[[Places], Launch]:
     """It takes a pointer to each operand, with those to the results last or at `output_indices`."""
-    inst = thunk.instruction
     try:
         config = parse_config(inst.attrs.get("backend_config", ""))
     except ValueError as error:
         raise HloError(inst, f"bad backend_config: {error}") from None
-    name, image = config.get("name"), config.get("kernel_data")
-    if not isinstance(name, str) or not isinstance(image, str | bytes) or not image:
+    name, data = config.get("name"), config.get("kernel_data")
+    if not isinstance(name, str) or not isinstance(data, str | bytes) or not data:
         raise HloError(inst, "backend_config needs the strings `name` and `kernel_data`")
 
     def number(key: str, least: int) -> int:
@@ -46,20 +41,25 @@ def user_kernel(thunk: OperationThunk, layout: Layout) -> Launch:
         return int(value)
 
     grid, block = (tuple(number(f"{of}_{x}", 1) for x in "xyz") for of in ("grid", "block"))
-    arguments: list[Any] = [*map(layout.place, thunk.operands)]
-    count = len(arguments) + len(thunk.results)
-    positions = np.ravel(config.get("output_indices", range(len(arguments), count))).tolist()
-    if len({*positions} & {*range(count)}) != len(positions) or len(positions) != len(
-        thunk.results
-    ):
+    image, shared = data.encode() if isinstance(data, str) else data, number("shared_mem_bytes", 0)
+    positions = _result_positions(inst, config)
+
+    def make(at: Places) -> Launch:
+        arguments: list[Place | Handle] = [*at.operands]
+        for position, result in sorted(zip(positions, at.results, strict=True)):
+            arguments.insert(position, result)
+        return Launch(f"kernel {inst.name}", name, grid, block, shared, arguments, image)
+
+    return make
+
+
+def _result_positions(inst: Instruction, config: Mapping[str, Any]) -> list[int]:
+    results = len(inst.shape.leaves())
+    every = range(len(inst.operands) + results)
+    positions = np.ravel(config.get("output_indices", every[len(inst.operands) :])).tolist()
+    if not len({*positions} & {*every}) == len(positions) == results:
         raise HloError(inst, "`output_indices` must give each result a place of its own")
-    for position, result in sorted(zip(positions, thunk.results, strict=True), key=lambda p: p[0]):
-        arguments.insert(int(position), layout.place(result))
-    image, shared = (
-        image.encode() if isinstance(image, str) else image,
-        number("shared_mem_bytes", 0),
-    )
-    return Launch(f"kernel {inst.name}", name, grid, block, shared, arguments, image)
+    return [int(position) for position in positions]
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class HandlerCall(LibraryCall):
     def workspace_bytes(self) -> int:
         return LIBRARY_ALIGNMENT
 
-    def plan(self, session: Any) -> Callable[[Any], None]:
+    def plan(self, session: Session) -> Enqueue:
         return lambda at: self.native.on_pointers([*at.operands, *at.results], session.stream)
 
 
-def host_call(thunk: OperationThunk, layout: Layout) -> Callback:
-    callout = Callout.of(thunk.instruction)
-    return Callback(callout.description, _places(thunk, layout), partial(_bind, callout))
+def host_call(inst: Instruction) -> Callable[[Places], Callback]:
+    callout = Callout.of(inst)
+    return lambda at: Callback(callout.description, at.every, partial(_bind, callout))
 
 
 def _bind(callout: Callout, host: Host, device: Device) -> Callable[[Sequence[int], int], None]:
@@ -98,9 +98,8 @@ def _bind(callout: Callout, host: Host, device: Device) -> Callable[[Sequence[in
 
     def fetch(shape: Shape, address: int, stream: int) -> Array:
         stored = np.empty([shape.dims[axis] for axis in order(shape)], shape.dtype.numpy)
-        return download(device, stored, address, stream).transpose(
-            np.argsort(order(shape)).tolist()
-        )
+        download(device, stored, address, stream)
+        return stored.transpose(np.argsort(order(shape)).tolist())
 
     def run(addresses: Sequence[int], stream: int) -> None:
         device.call("cuStreamSynchronize", stream)
@@ -112,9 +111,8 @@ def _bind(callout: Callout, host: Host, device: Device) -> Callable[[Sequence[in
     return run
 
 
-def rng_state(thunk: OperationThunk, layout: Layout) -> Callback:
+def rng_state(inst: Instruction) -> Callable[[Places], Callback]:
     """The state is a 128-bit counter, low word first, that the executable keeps on the host."""
-    inst = thunk.instruction
     if inst.shape.bytes != 16:
         raise HloError(inst, f"the state has 128 bits, which {inst.shape} does not")
 
@@ -126,4 +124,4 @@ def rng_state(thunk: OperationThunk, layout: Layout) -> Callback:
 
         return run
 
-    return Callback(f"rng state {inst.name}", _places(thunk, layout), bind)
+    return lambda at: Callback(f"rng state {inst.name}", at.every, bind)

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from insitu.callouts import Host
 from insitu.cuda.device import Device
-from insitu.cuda.layout import Place
+from insitu.cuda.layout import Place, Places
 from insitu.cuda.libraries import LibraryCall
 from insitu.hlo.shape import Dims
-from insitu.memory.buffers import Buffer
 from insitu.runtime.thunks import BufferUse, Thunk, walk
 
 
@@ -32,6 +31,9 @@ class Command(Thunk):
 
     def resource_uses(self) -> set[str]:
         return self.resources | super().resource_uses()
+
+    def is_for_host(self) -> bool:
+        return False
 
 
 @dataclass(eq=False)
@@ -60,17 +62,21 @@ class Memset(Command):
 
 
 @dataclass(eq=False)
+class ComputationId(Command):
+    """Stores this process's rank, which is known when the graph is recorded."""
+
+    target: Place
+
+
+@dataclass(eq=False)
 class Traced(Command):
     """A library's work, captured from a stream into a child graph."""
 
     call: LibraryCall
-    operands: list[Place]
-    results: list[Place]
-    workspace: Place | None
+    places: Places
 
-    @property
-    def places(self) -> list[Place]:
-        return [*self.operands, *self.results, *filter(None, [self.workspace])]
+    def is_for_host(self) -> bool:
+        return not self.call.traceable
 
 
 @dataclass(eq=False)
@@ -79,6 +85,9 @@ class Callback(Command):
 
     places: list[Place]
     bind: Callable[[Host, Device], Callable[[Sequence[int], int], None]]
+
+    def is_for_host(self) -> bool:
+        return True
 
 
 @dataclass(eq=False)
@@ -95,6 +104,11 @@ class Repeat(Nested):
     """A loop whose one body is recorded once for each trip."""
 
     trips: int
+
+
+@dataclass(eq=False)
+class Sliced(Nested):
+    """A call or a copy on slices that move with a `Repeat`'s counter. Each trip has a body."""
 
 
 @dataclass(eq=False)
@@ -117,20 +131,19 @@ class HostWhile(Nested):
 
     predicate: Place
 
+    def is_for_host(self) -> bool:
+        return True
+
 
 @dataclass(eq=False)
 class HostSwitch(Nested):
     selector: Place
     is_predicate: bool
 
+    def is_for_host(self) -> bool:
+        return True
+
 
 def needs_host(command: Thunk) -> bool:
     """Whether it has to run between graphs."""
-    return any(
-        isinstance(each, Callback) or (isinstance(each, Traced) and not each.call.traceable)
-        for each in walk([command])
-    )
-
-
-def reading(*buffers: Buffer) -> list[BufferUse]:
-    return [BufferUse(buffer, False) for buffer in buffers]
+    return any(isinstance(each, Command) and each.is_for_host() for each in walk([command]))

@@ -13,7 +13,7 @@ from typing import Any
 from insitu.errors import Error
 from insitu.hlo.shape import Array
 
-MIN_DRIVER_VERSION = 12_080  # the first with SWITCH nodes
+MIN_DRIVER_VERSION = 13_000  # that of the bindings and the libraries
 MIN_COMPUTE_CAPABILITY = 8
 MISSING_EXTRA = "the CUDA back end needs insitu's `cuda` extra: pip install 'insitu[cuda]'"
 
@@ -45,6 +45,7 @@ class Device:
         self, driver: Any, ordinal: int = 0, libraries: Callable[[str], Any] = open_library
     ) -> None:
         self.driver, self.ordinal, self.open_library = driver, ordinal, libraries
+        self._entries: dict[str, int] = {}
         self._no_capture = threading.Lock()
         self._unreleased: list[Callable[[], object]] = []
         try:
@@ -53,7 +54,7 @@ class Device:
             raise Error(f"no CUDA driver was found: {error}") from None
         if (version := self.call("cuDriverGetVersion")) < MIN_DRIVER_VERSION:
             found = f"{version // 1000}.{version % 1000 // 10}"
-            raise Error(f"the CUDA driver is too old: it supports CUDA {found}, and 12.8 is needed")
+            raise Error(f"the CUDA driver is too old: it supports CUDA {found}, and 13.0 is needed")
         self.handle = self.call("cuDeviceGet", ordinal)
         if (major := self.attribute("COMPUTE_CAPABILITY_MAJOR")) < MIN_COMPUTE_CAPABILITY:
             raise Error(f"the GPU has compute capability {major}.x, and 8.0 is needed")
@@ -68,6 +69,15 @@ class Device:
             meaning = _MEANINGS.get(status.name, "the CUDA driver reported an error")
             raise Error(f"{meaning} ({name}: {status.name})")
         return values[0] if len(values) == 1 else tuple(values)
+
+    def entry(self, name: str) -> int:
+        """The address of a driver function, for native code."""
+        if name not in self._entries:
+            found = self.call("cuGetProcAddress", name.encode(), MIN_DRIVER_VERSION, 0)[0]
+            if not found:
+                raise Error(f"the CUDA driver has no {name}")
+            self._entries[name] = int(found)
+        return self._entries[name]
 
     def attribute(self, name: str) -> int:
         which = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -52,7 +52,7 @@ def loop_task(thunk: OperationThunk, cost: float) -> Task:
 
     each = ELEMENTS_PER_THREAD if math.prod(dims) >= MANY_ELEMENTS else 1
     name, threads = f"loop {thunk.instruction.name}", -(-math.prod(dims) // each)
-    return Task(name, thunk.own_uses(), emit, threads, cost * each)
+    return Task(name, thunk.own_uses(), emit, threads, cost * each, origin=thunk)
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,7 @@ class KernelWriter:
         written = (other for other, writes in self.uses if writes)
         return self.is_lone and not any(self.layout.overlap(buffer, other) for other in written)
 
-    def handle(self, handle: object) -> Value:
-        assert isinstance(handle, Handle)
+    def handle(self, handle: Handle) -> Value:
         if handle not in self.arguments:
             self.arguments[handle] = self.f.parameter(U64)
         return self.arguments[handle]

@@ -3,40 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 
+from insitu.analysis.access import routine_in
 from insitu.callouts.callout import TARGETS, NativeTarget, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.cuda import callouts, reductions, sorting
-from insitu.cuda.commands import Command, Traced
+from insitu.cuda.commands import Command, ComputationId, Traced
 from insitu.cuda.fusions import elementwise_task
-from insitu.cuda.layout import Layout
+from insitu.cuda.layout import Places
 from insitu.cuda.libraries import LibraryCall, library_call
 from insitu.cuda.libraries.nccl import Collective
+from insitu.cuda.placement import Unplaced
 from insitu.cuda.scatter import scatter_task
-from insitu.cuda.tasks import copy_task
 from insitu.hlo import HloError, Instruction, Kind, kind_of
-from insitu.runtime.thunks import CopyThunk, OperationThunk, Thunk
+from insitu.runtime.thunks import OperationThunk, Thunk
 
 
 @dataclass(frozen=True)
 class Operation:
-    steps: Callable[[OperationThunk, Layout], Sequence[Thunk]]
+    steps: Callable[[OperationThunk], Sequence[Thunk]]
     scratch_size: Callable[[Instruction], int] = lambda _: 0
 
 
-_ELEMENTWISE = Operation(lambda thunk, _: [elementwise_task(thunk)])
-_SCATTER = Operation(lambda thunk, _: [scatter_task(thunk)])
-_FOLD = Operation(lambda thunk, _: reductions.fold_tasks(thunk), reductions.scratch_size)
-_SORT = Operation(lambda thunk, _: sorting.sort_tasks(thunk), sorting.scratch_size)
-_COMMANDS: dict[str, Callable[[OperationThunk, Layout], Command]] = {
-    callouts.USER_KERNEL: callouts.user_kernel,
-    RNG_STATE: callouts.rng_state,
-}
+_ELEMENTWISE = Operation(lambda thunk: [elementwise_task(thunk)])
+_SCATTER = Operation(lambda thunk: [scatter_task(thunk)])
+_FOLD = Operation(reductions.fold_tasks, reductions.scratch_size)
+_SORT = Operation(sorting.sort_tasks, sorting.scratch_size)
 
 
 def operation_for(inst: Instruction) -> Operation:
+    inst = routine_in(inst)
     if inst.opcode == "fusion":
         body = inst.called[0]
         if body.root.opcode == "scatter":
@@ -45,33 +42,35 @@ def operation_for(inst: Instruction) -> Operation:
     if inst.opcode in ("sort", "topk"):
         return _SORT
     name = inst.attrs.get("custom_call_target", inst.opcode)
-    call, target = library_call(inst) or Collective.of(inst), TARGETS.get(name)
-    if isinstance(target, NativeTarget) and target.takes_stream:
-        call = callouts.HandlerCall.of(inst, target)
-    if call:
-        steps = partial(_at_fixed_addresses, partial(_traced, call))
-        return Operation(steps, lambda _: call.workspace_bytes)
-    if make := callouts.host_call if is_callout(inst) else _COMMANDS.get(name):
-        return Operation(partial(_at_fixed_addresses, make))
+    if isinstance(target := TARGETS.get(name), NativeTarget) and target.takes_stream:
+        return _traced(inst, callouts.HandlerCall.of(inst, target))
+    if call := library_call(inst) or Collective.of(inst):
+        return _traced(inst, call)
+    if is_callout(inst):
+        return _command(callouts.host_call(inst), for_host=True)
+    if name == RNG_STATE:
+        return _command(callouts.rng_state(inst), for_host=True)
+    if name == callouts.USER_KERNEL:
+        return _command(callouts.user_kernel(inst))
+    if name == "replica-id":  # The passes make every device number from this one.
+        return _command(lambda at: ComputationId(f"rank {inst.name}", at.results[0]))
     raise HloError(inst, f"insitu cannot compile {name} for CUDA")
 
 
-def _traced(call: LibraryCall, thunk: OperationThunk, layout: Layout) -> Command:
-    operands, results = [*map(layout.place, thunk.operands)], [*map(layout.place, thunk.results)]
-    workspace = layout.place(thunk.scratch) if thunk.scratch else None
-    return Traced(f"{call.name} {thunk.instruction.name}", call, operands, results, workspace)
+def _traced(inst: Instruction, call: LibraryCall) -> Operation:
+    def make(at: Places) -> Command:
+        return Traced(f"{call.name} {inst.name}", call, at)
+
+    steps = _command(make, not call.traceable, call).steps
+    return Operation(steps, lambda _: call.workspace_bytes)
 
 
-def _at_fixed_addresses(
-    make: Callable[[OperationThunk, Layout], Command], thunk: OperationThunk, layout: Layout
-) -> list[Thunk]:
-    """Only the GPU knows where a rotating buffer is, so other people's code works on a copy."""
-    inst, pooled = thunk.instruction, [b for b in (*thunk.operands, *thunk.results) if b.pool]
-    fixed = layout.stand_ins(pooled)
-    before = [copy_task(CopyThunk(inst, b, fixed[b])) for b in fixed if b in thunk.operands]
-    after = [copy_task(CopyThunk(inst, fixed[b], b)) for b in fixed if b in thunk.results]
-    operands, results = ([fixed.get(b, b) for b in bs] for bs in (thunk.operands, thunk.results))
-    thunk = replace(thunk, operands=operands, results=results)
-    command = make(thunk, layout)
-    command.uses, command.resources = thunk.own_uses(), thunk.resource_uses()
-    return [*before, command, *after]
+def _command(
+    make: Callable[[Places], Command], for_host: bool = False, call: LibraryCall | None = None
+) -> Operation:
+    def steps(thunk: OperationThunk) -> list[Thunk]:
+        uses, resources = thunk.own_uses(), thunk.resource_uses()
+        name = thunk.instruction.name
+        return [Unplaced(name, thunk, make, for_host, call, uses=uses, resources=resources)]
+
+    return Operation(steps)

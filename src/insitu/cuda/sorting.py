@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from insitu.analysis.access import routine_in
 from insitu.codegen.elementwise import apply_scalar_code, total_order_key
 from insitu.codegen.function import Values
 from insitu.codegen.index import Affine
@@ -20,6 +21,7 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.values import Value
 from insitu.cuda.tasks import Task
 from insitu.cuda.threads import WORD_BYTES, Team, round_up
+from insitu.cuda.windows import routine_windows
 from insitu.hlo import DType, Instruction
 from insitu.hlo.shape import S32, S64, array_shape
 from insitu.runtime.thunks import OperationThunk
@@ -90,11 +92,12 @@ def _ranks_higher(inst: Instruction, xs: Values, ys: Values) -> Value:
 
 
 def scratch_size(inst: Instruction) -> int:
-    return _Sort.of(inst).scratch_offsets()[-1]
+    return _Sort.of(routine_in(inst)).scratch_offsets()[-1]
 
 
 def sort_tasks(thunk: OperationThunk) -> list[Task]:
-    sort, name = _Sort.of(thunk.instruction), f"{thunk.instruction.opcode} {thunk.instruction.name}"
+    inst = routine_in(thunk.instruction)
+    sort, name = _Sort.of(inst), f"{inst.opcode} {thunk.instruction.name}"
     return [
         Task(
             f"{name}, runs of {p.run}",
@@ -112,7 +115,8 @@ def _arrays(
 ) -> list[Memory]:
     """What pass number `stage` reads, and the one before it writes."""
     if stage in (0, len(sort.passes)):
-        pointers = [*map(team.addresses.of, thunk.results if stage else thunk.operands)]
+        operands, results = routine_windows(thunk)
+        pointers = [window.pointer(team) for window in (results if stage else operands)]
     else:
         assert thunk.scratch
         offsets = sort.scratch_offsets()[(stage - 1) % 2 * len(sort.dtypes) :]

@@ -12,6 +12,7 @@ import numpy as np
 
 from insitu.codegen.index import Affine
 from insitu.codegen.values import Value, llvm_type
+from insitu.cuda.commands import Handle
 from insitu.cuda.threads import WORD_BYTES, Team
 from insitu.hlo import DType
 from insitu.hlo.shape import DTYPES
@@ -34,7 +35,7 @@ class Task(t.Thunk):
     needs_barriers: bool = False  # to go at full speed
     has_loop: bool = False  # of the program's
     is_register_hungry: bool = False
-    origin: t.Thunk | None = None  # a copy or a fill, for which the driver has nodes of its own
+    origin: t.Thunk | None = None  # if one of the driver's own nodes might do the same
     resources: set[str] = field(default_factory=set)
 
     def own_uses(self) -> list[t.BufferUse]:
@@ -90,7 +91,7 @@ class Words:
         team.each(self.count, one)
 
 
-def copy_task(thunk: t.CopyThunk) -> Task:
+def _copy_task(thunk: t.CopyThunk) -> Task:
     words = Words.of(thunk.target, thunk.source)
 
     def emit(team: Team) -> None:
@@ -113,6 +114,18 @@ def _fill_task(thunk: t.FillThunk) -> Task:
 def serial_task(name: str, uses: list[t.BufferUse], emit: Callable[[Team], None]) -> Task:
     """A task for one thread."""
     return Task(name, uses, lambda team: team.each(1, lambda _: emit(team)))
+
+
+def handle_task(handle: Handle, buffer: Buffer, read: Callable[[Value], Value]) -> Task:
+    """Steers a conditional node by the u32 that `read` makes of the buffer's address."""
+
+    def emit(team: Team) -> None:
+        chosen = read(team.addresses.of(buffer))
+        team.f.call("cudaGraphSetConditional", team.handle(handle), chosen)
+
+    task = serial_task(f"set {handle.name}", t.buffer_uses([buffer]), emit)
+    task.resources = {handle.name}
+    return task
 
 
 def _bind_task(thunk: t.BindThunk) -> Task:
@@ -139,7 +152,7 @@ def _settle_task(thunk: t.SettleThunk) -> Task:
 
 
 _MAKERS: dict[type[t.Thunk], Callable[[Any], Task]] = {
-    t.CopyThunk: copy_task,
+    t.CopyThunk: _copy_task,
     t.FillThunk: _fill_task,
     t.BindThunk: _bind_task,
     t.RotateThunk: _rotate_task,

@@ -12,6 +12,7 @@ from insitu.codegen.function import Function
 from insitu.codegen.index import Affine
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value, integer_like
+from insitu.cuda.commands import Handle
 from insitu.hlo.ops import FUNCTION_COST
 from insitu.hlo.shape import PRED, S32, S64, U32, U64, DType
 
@@ -199,7 +200,7 @@ class Team:
 
     f: KernelFunction
     addresses: Addresses
-    handle: Callable[[object], Value]  # of the conditional node with this key
+    handle: Callable[[Handle], Value]  # the driver's number for it
     rank: Affine
     size: int
 

@@ -20,7 +20,7 @@ class BufferUse(NamedTuple):
     writes: bool
 
 
-def _uses(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()) -> list[BufferUse]:
+def buffer_uses(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()) -> list[BufferUse]:
     """A pooled buffer may be in any of its pool's homes, and is found through the cells."""
     found = []
     for buffers, is_write in ((reads, False), (writes, True)):
@@ -32,7 +32,9 @@ def _uses(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()) -> list[B
 
 
 def _pool_uses(pools: Iterable[Pool | None]) -> list[BufferUse]:
-    return [use for pool in pools if pool for use in _uses(writes=[*pool.members, pool.cells])]
+    return [
+        use for pool in pools if pool for use in buffer_uses(writes=[*pool.members, pool.cells])
+    ]
 
 
 def _rotation_uses(rotation: Rotation) -> list[BufferUse]:
@@ -79,7 +81,7 @@ class OperationThunk(Thunk):
     scratch: Buffer | None = None
 
     def own_uses(self) -> list[BufferUse]:
-        return _uses(self.operands, [*self.results, *filter(None, [self.scratch])])
+        return buffer_uses(self.operands, [*self.results, *filter(None, [self.scratch])])
 
     def resource_uses(self) -> set[str]:
         return {EFFECTS} if has_effect(self.instruction) else set()
@@ -137,7 +139,7 @@ class RegionThunk(Thunk):
 
     def own_uses(self) -> list[BufferUse]:
         reads = [*self.inputs.values(), *self.arrays.values()]
-        uses = _uses(reads, [*self.updated, *(buffer for _, buffer in self.outputs)])
+        uses = buffer_uses(reads, [*self.updated, *(buffer for _, buffer in self.outputs)])
         return uses + [use for r in self.rotations.values() for use in _rotation_uses(r)]
 
     def resource_uses(self) -> set[str]:
@@ -151,7 +153,7 @@ class CopyThunk(Thunk):
     target: Buffer
 
     def own_uses(self) -> list[BufferUse]:
-        return _uses([self.source], [self.target])
+        return buffer_uses([self.source], [self.target])
 
 
 @dataclass(eq=False)
@@ -161,7 +163,7 @@ class FillThunk(Thunk):
     target: Buffer
 
     def own_uses(self) -> list[BufferUse]:
-        return _uses(writes=[self.target])
+        return buffer_uses(writes=[self.target])
 
 
 @dataclass(eq=False)
@@ -176,7 +178,7 @@ class WhileThunk(Thunk):
     trip_count: int | None  # if set, the condition need not run
 
     def own_uses(self) -> list[BufferUse]:
-        return _uses([self.predicate, *self.state])
+        return buffer_uses([self.predicate, *self.state])
 
     @property
     def sequences(self) -> Sequence[list[Thunk]]:
@@ -192,7 +194,7 @@ class ConditionalThunk(Thunk):
     branches: list[list[Thunk]]
 
     def own_uses(self) -> list[BufferUse]:
-        return _uses([self.selector])
+        return buffer_uses([self.selector])
 
     @property
     def sequences(self) -> Sequence[list[Thunk]]:

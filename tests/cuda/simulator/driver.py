@@ -86,7 +86,7 @@ class Driver(GraphCalls):
         self.processor = Processor(self.memory, self.rng, finds_races)
         self.devices, self.capability, self.is_initialized = devices, capability, False
         self.calls, self.refusals, self.failures = Counter(), [], {}
-        self.trace = deque(maxlen=10_000)
+        self.trace, self.kept = deque(maxlen=10_000), []
         self.lock, self.local = threading.RLock(), threading.local()
         self.objects, self.numbers, self.next_number = {}, {}, count(0x1000, 8)
         self.default_stream = Stream(is_blocking=True)
@@ -151,6 +151,15 @@ class Driver(GraphCalls):
 
     def cuDriverGetVersion(self):
         return 13000
+
+    def cuGetProcAddress(self, name, version, flags):
+        """As a C function, for those whose arguments are all handles."""
+        name = name.decode()
+        given = {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 0, "cuGraphLaunch": 2}[name]
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * given)
+        self.kept.append(prototype(lambda *handles: int(getattr(self, name)(*handles)[0])))
+        found = cu.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
+        return ctypes.cast(self.kept[-1], ctypes.c_void_p).value, found
 
     def cuGetErrorName(self, error):
         return cu.CUresult(error).name.encode()
@@ -284,6 +293,9 @@ class Driver(GraphCalls):
     def cuEventDestroy(self, event):
         self.forget(cu.CUevent, event)
 
+    def cuLaunchHostFunc(self, stream, function, data):
+        self.submit(stream, Work("host", run=lambda: function(data)))
+
     def cuEventRecord(self, event, stream):
         self.enqueue(self.stream(stream), lambda: None)
         self.find(cu.CUevent, event).reach = self.stream(stream).mark()
@@ -303,6 +315,10 @@ class Driver(GraphCalls):
         is_capturing = any(stream.capture and not stream.is_relaxed for stream in self.streams)
         require(not is_capturing, "an allocation during a capture", "STREAM_CAPTURE_UNSUPPORTED")
         return cu.CUdeviceptr(self.memory.allocate(size))
+
+    def cuMemHostAlloc(self, size, flags):
+        require(flags & cu.CU_MEMHOSTALLOC_DEVICEMAP, "only mapped memory is simulated")
+        return self.memory.allocate(size)
 
     def cuMemFree(self, address):
         self.drain()

@@ -9,11 +9,12 @@ import numpy as np
 from simulator.errors import DeviceFault, require
 
 _UNSET = 0xA5A5A5A5
+_KINDS_IN_A_BODY = {"kernel", "empty", "graph", "memset", "memcpy", "conditional"}
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a kernel, memcpy, memset or empty node does."""
+    """What a node does, unless it holds other graphs."""
 
     kind: str
     name: str = ""
@@ -99,6 +100,11 @@ class Graph:
             twins[node] = copy.add(node.work, [twins[other] for other in node.dependencies])
         return copy
 
+    def kinds(self):
+        """Of its nodes, and of those in its children."""
+        children = (node.work.graph for node in self.nodes if node.work.kind == "graph")
+        return {node.work.kind for node in self.nodes}.union(*map(Graph.kinds, children))
+
     def topology(self):
         number = {node: n for n, node in enumerate(self.nodes)}
         return [(_form(n.work), [number[other] for other in n.dependencies]) for n in self.nodes]
@@ -118,6 +124,8 @@ class Executable:
         require(graph.parent is None, "a conditional's body is instantiated")
         is_second = graph.has_conditionals and graph.instances
         require(not is_second, "a graph with conditionals is instantiated twice", "NOT_SUPPORTED")
+        for body in list(graph.nested())[1:]:
+            require(body.kinds() <= _KINDS_IN_A_BODY, f"a conditional's body holds {body.kinds()}")
         self.graph, self.last_launch = graph, lambda: None
         self.handles = [handle for inner in graph.nested() for handle in inner.handles]
         require(all(handle.is_taken for handle in self.handles), "a handle has no node")

@@ -39,6 +39,11 @@ class LibraryCall:
         """Whether a graph can hold the call. One that waits for the GPU, or allocates, cannot."""
         return True
 
+    @property
+    def is_collective(self) -> bool:
+        """Whether all ranks must capture it together, so that it is captured only once."""
+        return False
+
     def plan(self, session: Session) -> Enqueue:
         """Do what cannot be captured. The result puts the call on the session's stream."""
         raise NotImplementedError

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from insitu.cuda.device import Device
 from insitu.cuda.libraries.calls import Addresses, Enqueue, LibraryCall
@@ -13,14 +13,22 @@ from insitu.cuda.libraries.session import Session
 from insitu.errors import Error
 
 MAX_TRACES = 256
-_NESTABLE = ("KERNEL", "MEMCPY", "MEMSET", "EMPTY", "GRAPH")
+_NOT_IN_A_CHILD = {"MEM_ALLOC", "MEM_FREE", "CONDITIONAL"}
 
 
-def node_kinds(device: Device, graph: Any) -> list[str]:
-    count = device.call("cuGraphGetNodes", graph)[1]
-    nodes = device.call("cuGraphGetNodes", graph, count)[0]
-    kinds = (device.call("cuGraphNodeGetType", node) for node in nodes)
-    return [kind.name.removeprefix("CU_GRAPH_NODE_TYPE_") for kind in kinds]
+class Trace(NamedTuple):
+    graph: Any
+    kinds: frozenset[str]  # of its nodes
+
+    @property
+    def is_nestable(self) -> bool:
+        """Whether the body of a conditional node can hold it."""
+        return self.kinds <= {"KERNEL", "MEMCPY", "MEMSET", "EMPTY", "GRAPH"}
+
+    @property
+    def is_patchable(self) -> bool:
+        """Driver 580 crashes when it patches a child's captured copy."""
+        return self.kinds <= {"KERNEL", "MEMSET", "EMPTY", "GRAPH"}
 
 
 class Tracer:
@@ -29,32 +37,22 @@ class Tracer:
     def __init__(self, device: Device, capacity: int = MAX_TRACES) -> None:
         self.device, self.capacity, self._session = device, capacity, Session(device)
         self._plans: dict[LibraryCall, Enqueue] = {}
-        self._traces: OrderedDict[Hashable, Any] = OrderedDict()
+        self._recent: OrderedDict[Hashable, Trace] = OrderedDict()
+        self._collective: dict[Hashable, Trace] = {}  # kept for good
 
-    def graph(
-        self, call: LibraryCall, operands: Sequence[int], results: Sequence[int], workspace: int
-    ) -> Any:
-        """A graph that makes the call on these addresses. Later traces may destroy it."""
-        addresses = Addresses(tuple(operands), tuple(results), workspace)
+    def trace(self, call: LibraryCall, addresses: Addresses) -> Trace:
+        """The call on these addresses. Later traces may destroy its graph."""
+        key, traces = (call, addresses), self._collective if call.is_collective else self._recent
         with self._session.lock:
-            if (call, addresses) not in self._traces:
-                self._traces[call, addresses] = self._capture(call, addresses)
-                if len(self._traces) > self.capacity:
-                    self.device.call("cuGraphDestroy", self._traces.popitem(last=False)[1])
-            self._traces.move_to_end((call, addresses))
-            return self._traces[call, addresses]
+            trace = traces[key] = traces.pop(key, None) or self._capture(call, addresses)
+            if len(self._recent) > self.capacity:
+                self.device.call("cuGraphDestroy", self._recent.popitem(last=False)[1].graph)
+            return trace
 
-    def run(
-        self,
-        call: LibraryCall,
-        stream: int,
-        operands: Sequence[int],
-        results: Sequence[int],
-        workspace: int,
-    ) -> None:
+    def run(self, call: LibraryCall, addresses: Addresses, stream: int) -> None:
         """Make the call on a stream, outside any graph."""
         with self._session.lock:
-            self._plan(call, stream)(Addresses(operands, results, workspace))
+            self._plan(call, stream)(addresses)
 
     def _plan(self, call: LibraryCall, stream: int) -> Enqueue:
         self._session.stream = stream
@@ -64,15 +62,13 @@ class Tracer:
 
     @cached_property
     def _stream(self) -> int:
-        device, traces = self.device, self._traces
-        stream = int(
-            device.call("cuStreamCreate", device.driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        )
+        device, flags = self.device, self.device.driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = int(device.call("cuStreamCreate", flags))
         device.release_with(self, "cuStreamDestroy", stream)
-        device.when_gone(self, lambda: [device.call("cuGraphDestroy", g) for g in traces.values()])
+        device.when_gone(self, partial(_destroy, device, self._recent, self._collective))
         return stream
 
-    def _capture(self, call: LibraryCall, addresses: Addresses) -> Any:
+    def _capture(self, call: LibraryCall, addresses: Addresses) -> Trace:
         device, enqueue = self.device, self._plan(call, self._stream)
         # A library loads its kernels on their first use, which only this mode allows.
         mode = device.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -82,8 +78,20 @@ class Tracer:
                 enqueue(addresses)
             finally:
                 graph = device.call("cuStreamEndCapture", self._stream)
-        for kind in node_kinds(device, graph):
-            if kind not in _NESTABLE:
-                device.call("cuGraphDestroy", graph)
-                raise Error(f"{call.name} made a {kind} node, which a child graph cannot hold")
-        return graph
+        kinds = _node_kinds(device, graph)
+        if refused := kinds & _NOT_IN_A_CHILD:
+            device.call("cuGraphDestroy", graph)
+            raise Error(f"{call.name} made a {min(refused)} node, which a child graph cannot hold")
+        return Trace(graph, kinds)
+
+
+def _node_kinds(device: Device, graph: Any) -> frozenset[str]:
+    count = device.call("cuGraphGetNodes", graph)[1]
+    nodes = device.call("cuGraphGetNodes", graph, count)[0]
+    kinds = (device.call("cuGraphNodeGetType", node) for node in nodes)
+    return frozenset(kind.name.removeprefix("CU_GRAPH_NODE_TYPE_") for kind in kinds)
+
+
+def _destroy(device: Device, *caches: dict[Hashable, Trace]) -> None:
+    for trace in (trace for cache in caches for trace in cache.values()):
+        device.call("cuGraphDestroy", trace.graph)

@@ -8,7 +8,7 @@ from itertools import count
 import ml_dtypes
 import numpy as np
 
-from insitu.cuda.libraries.nccl import UniqueId
+from insitu.cuda.libraries.peers import UniqueId
 from simulator.errors import DeviceFault, require
 from simulator.graphs import Work
 

@@ -1,14 +1,22 @@
-"""NCCL. Each simulated device is in a process of its own, and MPI carries data between them."""
+"""NCCL. Each simulated device is in a process of its own, and MPI carries data between them.
 
+As in the real one, a send blocks until it is received, the ranks must launch the same capture of a
+collective, and a capture has event nodes unless NCCL_GRAPH_MIXING_SUPPORT is 0.
+"""
+
+import ctypes
 import itertools
+import os
 
 import numpy as np
 
 from simulator.errors import require
+from simulator.graphs import Work
 from simulator.libraries.base import Library, c_function, write
 
 _TYPES = dict(enumerate(["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
 _NAMES = itertools.count(1)
+_MEETING = 1  # a tag
 
 
 def _mpi():
@@ -20,6 +28,21 @@ def _mpi():
 class Nccl(Library):
     INVALID = 4
     grouped = None  # the transfers since ncclGroupStart
+    error = 0  # that has come about since a call
+
+    def ncclCommGetAsyncError(self, communicator, status):
+        """Any thread may ask, even while another is stuck in the driver."""
+        assert communicator.value in self.things
+        ctypes.cast(status, ctypes.POINTER(ctypes.c_int))[0] = self.error
+        return 0
+
+    def submit(self, stream, run):
+        is_mixing = os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0"
+        if has_events := is_mixing and self.driver.stream(stream).capture:
+            self.driver.submit(stream, Work("wait_event"))
+        super().submit(stream, run)
+        if has_events:
+            self.driver.submit(stream, Work("event_record"))
 
     @c_function("ncclGetUniqueId", "p")
     def unique_id(self, out):
@@ -38,16 +61,17 @@ class Nccl(Library):
             members = world.recv(source=root, tag=tag + 10_000)
         require(sorted(members) == [*range(size)], "the ranks do not agree")
         group = world.Get_group().Incl([members[n] for n in range(size)])
-        self.create(out, peers=world.Create_group(group))
+        self.create(out, peers=world.Create_group(group), calls=itertools.count(), paths=set())
 
     def among(self, communicator, stream, source, given, target, dtype, combine):
         """`combine` makes this rank's result from everyone's `given` elements."""
-        peers, name = self.things[communicator].peers, self.name
+        peers = self.things[communicator].peers
+        name = self.name, next(self.things[communicator].calls)
 
         def run():
             mine = self.array(source, _TYPES[dtype], [given])
             names, arrays = zip(*peers.allgather(((name, given, dtype), mine)), strict=True)
-            require(len(set(names)) == 1, f"the ranks make different calls: {names}")
+            require(len(set(names)) == 1, f"the ranks make different calls, or captures: {names}")
             result = combine(np.stack(arrays), peers.rank)
             self.store(self.array(target, _TYPES[dtype], result.shape), result, mine)
 
@@ -76,20 +100,29 @@ class Nccl(Library):
 
     @c_function("ncclGroupStart", "")
     def group_start(self):
-        self.grouped = []
+        self.grouped, self.meetings = [], []
 
     @c_function("ncclSend", "pl ii pp")
     @c_function("ncclRecv", "pl ii pp")
     def transfer(self, address, count, dtype, peer, communicator, stream):
         require(self.grouped is not None, "a transfer outside a group can deadlock")
-        peers = self.things[communicator].peers
-        start = peers.Isend if self.name == "ncclSend" else peers.Irecv
+        peers, paths = self.things[communicator].peers, self.things[communicator].paths
+        if (self.name, peer) not in paths:
+            paths.add((self.name, peer))
+            self.meetings.append((peers, peer, self.name == "ncclSend"))
+        start = peers.Issend if self.name == "ncclSend" else peers.Irecv
         self.grouped.append(
-            (stream, lambda: start(self.array(address, _TYPES[dtype], [count]), peer))
+            (stream, lambda: start(self.array(address, _TYPES[dtype], [count]), peer, 0))
         )
 
     @c_function("ncclGroupEnd", "")
     def group_end(self):
+        """The first transfer between two ranks waits on the host until both have asked for it."""
         transfers, self.grouped = self.grouped, None
+        meet = (
+            (peers.Issend if sends else peers.Irecv)(bytearray(1), peer, _MEETING)
+            for peers, peer, sends in self.meetings
+        )
+        _mpi().Request.Waitall(list(meet))
         for stream in {stream for stream, _ in transfers}:
             self.submit(stream, lambda: _mpi().Request.Waitall([start() for _, start in transfers]))

@@ -1,0 +1,58 @@
+"""A recorded program on one GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from insitu.callouts import Host
+from insitu.cuda import commands as c
+from insitu.cuda.device import Allocation, Device, upload
+from insitu.cuda.graphs import MAX_INSTANCES, Graph
+from insitu.cuda.host import runner_for
+from insitu.cuda.libraries.tracer import MAX_TRACES, Tracer
+from insitu.cuda.nodes import Allocations, Code
+from insitu.cuda.recorder import Recording
+from insitu.runtime.thunks import walk
+
+
+class Loaded:
+    """It has one arena, so calls take turns. The device must be current."""
+
+    def __init__(self, device: Device, recording: Recording, host: Host, rank: int) -> None:
+        self.device, self._commands, self._lock = device, recording.commands, threading.RLock()
+        image = recording.layout.constants()
+        self._arena = Allocation(device, recording.layout.arena_bytes)
+        self._constants = Allocation(device, image.nbytes)
+        upload(device, self._constants.address, image, device.stream)
+        self._traced = [
+            each
+            for each in walk(self._commands)
+            if isinstance(each, c.Traced) and each.call.traceable
+        ]
+        tracer = Tracer(device, max(MAX_TRACES, MAX_INSTANCES * len(self._traced)))
+        self._code = Code(device, recording.ptx, tracer, rank)
+        self._run = runner_for(self._code, self._commands, host)
+        self._last_stream: int | None = None
+
+    def capture_calls(self, addresses: Sequence[int]) -> set[str]:
+        """In the program's order, which NCCL needs. Names those that their bodies cannot hold."""
+        conditionals = [x for x in walk(self._commands) if isinstance(x, c.While | c.Switch)]
+        nested, allocations = set(walk(conditionals)), self._allocations(addresses)
+        traces = {each: self._code.trace(each, allocations) for each in self._traced}
+        return {x.call.name for x, trace in traces.items() if x in nested and not trace.is_nestable}
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        with self._lock:
+            if self._last_stream not in (None, stream):  # That one may still be using the arena.
+                self.device.call("cuCtxSynchronize")
+            self._last_stream = stream
+            self._run(self._allocations(addresses), stream)
+
+    def ready_graphs(self) -> dict[Allocations, int]:
+        """By the addresses of a call's arrays, the executable graphs that are the whole call."""
+        instances = self._run.instances if isinstance(self._run, Graph) else {}
+        return {at[:-2]: int(instance.executable) for at, instance in instances.items()}
+
+    def _allocations(self, addresses: Sequence[int]) -> Allocations:
+        return (*addresses, self._arena.address, self._constants.address)

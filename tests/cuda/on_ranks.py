@@ -1,0 +1,141 @@
+"""What each rank of a job runs, on a simulated GPU of its own: on_ranks.py CHECK..."""
+
+import os
+import sys
+import time
+
+import numpy as np
+from on_device import commands_of
+from simulator import Driver, simulated_device
+from support import assert_same, random_arguments
+
+from insitu.collectives.world import join
+from insitu.cuda import commands as c
+from insitu.cuda.arrays import DeviceArray
+from insitu.cuda.backend import CudaBackend
+from insitu.executable import compile_source
+from insitu.hlo import parse
+from insitu.reference import interpret_on_ranks
+
+world, driver = join(), Driver()
+device = simulated_device(driver)
+A = "f32[200]"
+
+
+def module(body, *computations):
+    add = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }"
+    parameters = f"x = {A} parameter(0)  n = s32[] parameter(1)  t = token[] after-all()"
+    rest = "\n".join([add, *computations])
+    return f"HloModule m, num_partitions=2\n{rest}\nENTRY e {{ {parameters}\n{body} }}"
+
+
+def transfer(opcode, name, channel, pairs, operand=""):
+    """A send or a receive, and its done."""
+    done = "token[]" if opcode == "send" else f"({A}, token[])"
+    return (
+        f"{name}.0 = ({A}, u32[], token[]) {opcode}({operand}{', ' * bool(operand)}t),"
+        f" channel_id={channel},"
+        f' frontend_attributes={{_xla_send_recv_source_target_pairs="{pairs}"}}\n'
+        f"{name}.1 = {done} {opcode}-done({name}.0), channel_id={channel}\n"
+        + f"{name} = {A} get-tuple-element({name}.1), index=0\n"
+        * (opcode == "recv")
+    )
+
+
+def loop(step):
+    """`n` times, `step` makes `y` from `x`."""
+    state = f"(s32[], {A})"
+    take = f"s = {state} parameter(0)  i = s32[] get-tuple-element(s), index=0"
+    return module(
+        f"start = {state} tuple(n, x)  end = {state} while(start), condition=test, body=step"
+        f"  ROOT y = {A} get-tuple-element(end), index=1",
+        f"test {{ {take}  k = s32[] constant(0)  ROOT p = pred[] compare(i, k), direction=GT }}",
+        f"step {{ {take}  x = {A} get-tuple-element(s), index=1  t = token[] after-all()\n{step}"
+        f"  k = s32[] constant(-1)  j = s32[] add(i, k)  ROOT r = {state} tuple(j, y) }}",
+    )
+
+
+def branch(name, body):
+    return f"{name} {{ x = {A} parameter(0)  t = token[] after-all()\n{body} }}"
+
+
+RING, ONWARDS = "{{0,1},{1,0}}", "{{0,1}}"
+SUM = f"{A} all-reduce(x), channel_id=1, use_global_device_ids=true, to_apply=add"
+SUMS = loop(f"y = {SUM}")
+TRANSFERS = {
+    "a ring that sends first": (
+        loop(transfer("send", "out", 1, RING, "x") + transfer("recv", "y", 1, RING)),
+        ["collective-permute"],
+    ),
+    "a pipeline that receives first": (
+        loop(
+            transfer("recv", "got", 2, ONWARDS)
+            + f"y = {A} add(got, x)\n"
+            + transfer("send", "out", 2, ONWARDS, "y")
+        ),
+        ["recv", "send"],
+    ),
+    "an end in each branch": (
+        module(
+            "id = u32[] partition-id()  which = s32[] convert(id)"
+            f"  ROOT y = {A} conditional(which, x, x), branch_computations={{sender, receiver}}",
+            branch("sender", transfer("send", "out", 3, ONWARDS, "x") + f"ROOT y = {A} negate(x)"),
+            branch("receiver", transfer("recv", "got", 3, ONWARDS) + f"ROOT y = {A} add(got, x)"),
+        ),
+        ["send", "recv"],
+    ),
+}
+
+
+def check(hlo, trips=3):
+    """Rank 0 keeps its arrays, so that only its addresses move."""
+    executable, kept = compile_source(hlo, CudaBackend(device)), []
+    given = [(random_arguments(hlo, rank)[0], np.int32(trips)) for rank in range(world.size)]
+    want = interpret_on_ranks(parse(hlo), given)[world.rank]
+    mine = [DeviceArray.of(device, x) for x in given[world.rank]]
+    for _ in range(3):
+        kept.append(executable(*(x if world.rank else x.copy() for x in mine)))
+        assert_same(kept[-1], want)
+    return executable
+
+
+def transfers():
+    for hlo, calls in TRANSFERS.values():
+        found = [command.call.name for command in commands_of(check(hlo), c.Traced)]
+        assert found == [f"nccl {call}" for call in calls], found
+
+
+def captures():
+    check(module(f"ROOT y = {SUM}"))
+    for mixing, kind in [("1", c.HostWhile), ("0", c.While), (str(world.rank), c.HostWhile)]:
+        os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = mixing
+        assert commands_of(check(SUMS), kind)
+
+
+def patience():
+    """A call may take longer than the limit, as long as its collectives keep finishing."""
+    os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = "1"  # So the host launches each trip.
+    executable, launch, limit = check(SUMS, trips=1), driver.cuGraphLaunch, world.timeout
+    driver.cuGraphLaunch = lambda *given: time.sleep(0.2) or launch(*given)
+    world.timeout = 3
+    executable(np.zeros(200, np.float32), np.int32(10))
+    world.timeout, driver.cuGraphLaunch = limit, launch
+
+
+def stall():
+    executable = check(SUMS)
+    world.timeout = 1 if world.rank else world.timeout
+    executable(np.zeros(200, np.float32), np.int32(1 + world.rank))
+
+
+def failure():
+    executable = check(SUMS)
+    driver.libraries["nccl"].error = 6 * world.rank
+    executable(np.zeros(200, np.float32), np.int32(1 + world.rank))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        globals()[name]()
+        if not world.rank:
+            print(f"passed {name}", flush=True)
