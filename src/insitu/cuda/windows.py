@@ -17,7 +17,7 @@ from insitu.cuda.threads import WORD_BYTES, Team
 from insitu.hlo import Instruction
 from insitu.hlo.shape import row_major_strides
 from insitu.memory.buffers import Buffer
-from insitu.passes.in_place.chains import without_reshapes
+from insitu.passes.patterns import without_reshapes
 from insitu.runtime.thunks import OperationThunk, buffer_uses
 
 
