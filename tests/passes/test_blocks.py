@@ -18,15 +18,18 @@ def normal(*shape):
     return np.random.default_rng(len(shape)).standard_normal(shape, np.float32)
 
 
-def serial_opcodes(fn, *arguments):
-    """What the innermost loops still do in every step."""
+def blocked(fn, *arguments):
     module = parse(hlo_of(fn, *arguments))
     for run in (flatten, simplify, simplify):
         run(module)
     run_steps_in_blocks(module, host_target().vector_bytes)
     verify(module)
-    instructions = (inst for c in module.computations for inst in c.instructions)
-    bodies = [inst.attrs["body"] for inst in instructions if inst.opcode == "loop"]
+    return [inst for c in module.computations for inst in c.instructions]
+
+
+def serial_opcodes(fn, *arguments):
+    """What the innermost loops still do in every step."""
+    bodies = [inst.attrs["body"] for inst in blocked(fn, *arguments) if inst.opcode == "loop"]
     contents = [{inst.opcode for inst in body.instructions} for body in bodies]
     return set().union(*(opcodes for opcodes in contents if "loop" not in opcodes))
 
@@ -43,6 +46,24 @@ def test_forcing_and_outputs_leave_the_recurrence(steps, reverse):
 
     assert not {"cosine", "sine", "tanh", "exponential"} & serial_opcodes(fn, normal(steps, 2))
     assert_matches_jax(fn, normal(steps, 2))
+
+
+@pytest.mark.parametrize(("stride", "is_serial"), [(1, False), (-1, False), (2, True)])
+def test_outputs_are_written_by_the_block(stride, is_serial):
+    def fn(xs, out):
+        def step(n, state):
+            y, out = state
+            y = 0.5 * y + xs[n]
+            row = jnp.exp(jnp.sin(y))[:, None]
+            return y, lax.dynamic_update_slice(out, row, (1, (stride < 0) * 700 + stride * n))
+
+        return lax.fori_loop(0, len(xs), step, (jnp.zeros(2), out))
+
+    arguments = normal(301, 2), normal(4, 800)
+    assert_matches_jax(fn, *arguments)
+    updates = (x for x in blocked(fn, *arguments) if x.opcode == "dynamic-update-slice")
+    (rows,) = (x.operands[1].shape.dims[1] for x in updates if x.shape.dims == (4, 800))
+    assert (rows == 1) == is_serial
 
 
 def test_work_that_feeds_back_stays():

@@ -7,6 +7,7 @@ from jax import lax
 from support import assert_matches_interpreter, assert_matches_jax, hlo_of
 
 from insitu.hlo import parse, verify
+from insitu.passes.expand import expand
 from insitu.passes.flatten import flatten
 from insitu.passes.simplify import simplify
 
@@ -121,3 +122,16 @@ def test_one_element_of_a_grid_is_computed_not_stored(place):
 
     assert "iota" not in opcodes(simplified(fn, np.int32(place)).computations)
     assert_matches_jax(fn, np.int32(place))
+
+
+@pytest.mark.parametrize(("other", "count"), [(jnp.argmax, 2), (jnp.argmin, 3)])
+def test_equal_reductions_merge_though_each_has_its_own_function(other, count):
+    def fn(x):
+        return x.max(0), other(x, 0)
+
+    x = np.resize(EDGES, (12, 11))
+    module = parse(hlo_of(fn, x))
+    for run in (flatten, expand, simplify):
+        run(module)
+    assert opcodes([module.entry]).count("reduce") == count
+    assert_matches_jax(fn, x)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.loops import state_size, trip_count
 from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
@@ -223,7 +224,10 @@ def value_key(inst: Instruction) -> Hashable:
         literal, compared = inst.literal, shape.bytes <= _COMPARED_LITERAL_BYTES
         contents = literal.tobytes() if compared else _Same(id(literal), literal)
         return shape.dtype, shape.dims, contents
-    return inst.opcode, shape.dtype, shape.dims, shape.elements, *inst.operands, *inst.attrs.items()
+    attrs = inst.attrs
+    if inst.opcode == "reduce" and identity_of(attrs["to_apply"]) is not None:
+        attrs = attrs | {"to_apply": plain_opcode(attrs["to_apply"])}  # Each has its own copy.
+    return inst.opcode, shape.dtype, shape.dims, shape.elements, *inst.operands, *attrs.items()
 
 
 def _is_remade(inst: Instruction) -> bool:

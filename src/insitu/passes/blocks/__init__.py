@@ -5,7 +5,8 @@
         compute what follows from them and the inputs, with the steps side by side
         for each step: advance the recurrence
         compute what follows from that, likewise
-        for each step: write the outputs
+        for each step: advance the sinks
+        write the outputs that gain a row in each step
 
 If the blocks do not divide the steps evenly, the last one ends with the loop, and its inner loops
 skip the steps that the block before it took.
@@ -16,12 +17,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from insitu.analysis.loops import progressions, state_size, step_of, trip_count
+from insitu.analysis.loops import state_size, step_of, trip_count
 from insitu.analysis.registers import SMALL_ELEMENTS
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import S32, array_shape
 from insitu.passes.blocks.batching import Batch, inserted, step_axis
+from insitu.passes.blocks.outputs import with_rows
 from insitu.passes.blocks.phases import Phase, Phases
 from insitu.passes.blocks.totals import total
 from insitu.passes.simplify import simplify
@@ -51,7 +53,7 @@ def _blocked(inst: Instruction, vector_bytes: int) -> _BlockedLoop | None:
         return None
     if any(map(has_effect, inst.attrs["condition"].instructions)):
         return None
-    phases = Phases(inst, vector_bytes)
+    phases = Phases(inst, trips, vector_bytes)
     steps = _block_length(phases, trips) if phases.is_worthwhile else None
     return _BlockedLoop(inst, phases, trips, steps) if steps else None
 
@@ -60,6 +62,7 @@ def _block_length(phases: Phases, trips: int) -> int | None:
     kept = {
         x for p in (phases.seeds, phases.recurrence, phases.sinks) for x in p.imports | p.exports
     }
+    kept |= {phases.following[n].operands[1] for n in phases.outputs}
     products = [x for x in phases.batched if x.opcode == "dot"]
     step_bytes = 2 * sum(x.shape.bytes for x in kept | set(products)) or 1
     matrices = [*phases.sums.values(), *(x for dot in products for x in dot.operands)]
@@ -77,7 +80,7 @@ def _block_length(phases: Phases, trips: int) -> int | None:
 class _BlockedLoop:
     def __init__(self, loop: Instruction, phases: Phases, trips: int, steps: int) -> None:
         self.loop, self.phases, self.trips, self.steps = loop, phases, trips, steps
-        self.body, self.positions = loop.attrs["body"], progressions(loop, trips)
+        self.body = loop.attrs["body"]
         self.carried = [n for n in range(state_size(loop)) if n not in phases.counters]
         self.constant = [n for n in range(len(loop.operands)) if n not in self.carried]
 
@@ -118,7 +121,7 @@ class _BlockedLoop:
         skipped = b.index(0) if is_even else b.op("subtract", done, first)
         skipped = b.op("maximum", skipped, b.index(0))
         fixed = dict(zip((parameters[n] for n in self.constant), constants, strict=True))
-        batch = Batch(b, self.steps, first, fixed, self.positions)
+        batch = Batch(b, self.steps, first, fixed, phases.positions)
         places = b.iota(array_shape(S32, (self.steps,)), 0)
         numbers = b.op("add", places, b.broadcast(first, places.shape.dims))
         for n in phases.counters:
@@ -134,6 +137,8 @@ class _BlockedLoop:
         counted = b.compare("GE", places, b.broadcast(skipped, places.shape.dims))
         for n, term in phases.sums.items():
             state[n] = b.op("add", state[n], total(batch, term, counted))
+        for n in phases.outputs:
+            state[n] = with_rows(batch, phases.following[n], state[n], None if is_even else counted)
         return [b.op("add", done, b.index(self.steps)), *state.values()]
 
     def inner_loop(

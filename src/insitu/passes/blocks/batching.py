@@ -129,12 +129,13 @@ def _pad(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:
 
 def _dynamic_slice(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:
     b, (x, *starts), sizes = batch.b, inst.operands, inst.shape.dims
-    axis, *others = (n for n, start in enumerate(starts) if start not in batch.fixed)
-    position = batch.positions.get(starts[axis])
-    if position and not others and sizes[axis] == 1 == abs(position.step):
-        if position.bounds[0] >= 0 and position.bounds[1] < x.shape.dims[axis]:
-            rows = _neighbouring_rows(batch, inst, axis, position)
-            return batch.moved(rows, axis, len(sizes) * is_last)
+    axis = stepped_axis(x, starts, sizes, batch.fixed.__contains__, batch.positions)
+    if axis is not None:
+        rows = b.dynamic_slice(batch.fixed[x], *block_window(batch, starts, sizes, axis))
+        if batch.positions[starts[axis]].step < 0:
+            rows = b.op("reverse", rows, dimensions=(axis,))
+        rows = b.reshape(rows, inserted(sizes, axis, batch.steps))
+        return batch.moved(rows, axis, len(sizes) * is_last)
     wide = (b.convert(batch.operand(start, True), S64) for start in starts)
     return b.op(
         "gather",
@@ -148,17 +149,31 @@ def _dynamic_slice(batch: Batch, inst: Instruction, is_last: bool) -> Instructio
     )
 
 
-def _neighbouring_rows(
-    batch: Batch, inst: Instruction, axis: int, position: Progression
-) -> Instruction:
-    b, (x, *starts), sizes = batch.b, inst.operands, inst.shape.dims
+def stepped_axis(
+    x: Instruction,
+    starts: Sequence[Instruction],
+    sizes: Dims,
+    is_fixed: Callable[[Instruction], bool],
+    positions: Mapping[Instruction, Progression],
+) -> int | None:
+    """The axis along which a window on `x` moves, if it goes to the next row in each step."""
+    moving = [n for n, start in enumerate(starts) if not is_fixed(start)]
+    if len(moving) != 1 or not (position := positions.get(starts[axis := moving[0]])):
+        return None
+    is_inside = position.bounds[0] >= 0 and position.bounds[1] < x.shape.dims[axis]
+    return axis if is_inside and sizes[axis] == 1 == abs(position.step) else None
+
+
+def block_window(
+    batch: Batch, starts: Sequence[Instruction], sizes: Dims, axis: int
+) -> tuple[list[Instruction], Dims]:
+    """The corner and the sizes of all the rows that such a window visits in the block."""
+    b, position = batch.b, batch.positions[starts[axis]]
     done, is_forward = b.convert(batch.first_step, S64), position.step > 0
     lowest = b.full(done.shape, position.first - (not is_forward) * (batch.steps - 1))
     start = b.op("add" if is_forward else "subtract", lowest, done)
     corner = [batch.fixed.get(given, start) for given in starts]
-    rows = b.dynamic_slice(batch.fixed[x], corner, (*sizes[:axis], batch.steps, *sizes[axis + 1 :]))
-    rows = rows if is_forward else b.op("reverse", rows, dimensions=(axis,))
-    return b.reshape(rows, inserted(sizes, axis, batch.steps))
+    return corner, (*sizes[:axis], batch.steps, *sizes[axis + 1 :])
 
 
 def _gather(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:

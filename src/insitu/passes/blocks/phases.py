@@ -6,12 +6,13 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from insitu.analysis.loops import state_size, step_of
+from insitu.analysis.loops import progressions, state_size, step_of
 from insitu.analysis.registers import code_size, is_small, runs_in_registers
 from insitu.hlo import OPS, Instruction, Kind, Shape, kind_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import has_effect
 from insitu.passes.blocks.batching import can_batch
+from insitu.passes.blocks.outputs import writes_next_row
 from insitu.passes.blocks.totals import summed_operands
 
 MIN_SAVING = 8  # in vector instructions for each step, beyond storing and loading the values
@@ -41,15 +42,15 @@ class _Batchable:
 
 
 class Phases:
-    """A loop's work in three phases, any of which may be empty, and sums that follow them.
+    """A loop's work in three phases, any of which may be empty, then sums and outputs by the block.
 
     The *seeds*, such as a random key or a time, depend on nothing else. The *sinks*, such as
     outputs, are read by nothing else. The rest is the *recurrence*.
     """
 
-    def __init__(self, loop: Instruction, vector_bytes: int) -> None:
+    def __init__(self, loop: Instruction, trips: int, vector_bytes: int) -> None:
         self.body, self.vector_bytes = loop.attrs["body"], vector_bytes
-        count = state_size(loop)
+        count, self.positions = state_size(loop), progressions(loop, trips)
         self.parameters, self.following = self.body.parameters[:count], self.body.root.operands
         self.effects = set(filter(has_effect, self.body.instructions))
         self.counters = [n for n in range(count) if step_of(loop, n) is not None]
@@ -116,14 +117,19 @@ class Phases:
                 break
             late = paying
         self.seeds = self._phase(seeds, [], _Batchable(set(), {}))
-        self.sinks = self._phase([n for n in late if n not in self.sums], [], behind)
-        summed = [x for term in self.sums.values() for x in summed_operands(term) or ()]
+        self.outputs = [n for n in late if self._is_output(n, behind)]
+        serial = [n for n in late if n not in self.sums and n not in self.outputs]
+        self.sinks = self._phase(serial, [], behind)
+        last = [x for term in self.sums.values() for x in summed_operands(term) or ()]
+        for n in self.outputs:
+            _, row, *starts = self.following[n].operands
+            last += [row, *(start for start in starts if start in self.fixed)]
         stored = behind.given - known
-        exports = reachable([*self.sinks.imports, *summed], stored) & stored
+        exports = reachable([*self.sinks.imports, *last], stored) & stored
         main = [n for n in carried if n not in seeds and n not in late]
         self.recurrence = self._phase(main, [*self.effects, *exports], ahead)
         self.recurrence.exports = exports
-        wanted = [*self.recurrence.imports, *self.sinks.imports, *summed]
+        wanted = [*self.recurrence.imports, *self.sinks.imports, *last]
         needed = reachable(wanted, known | exports)
         self.batched, self.needed_before_steps = needed - self.fixed, needed & self.fixed
         self.seeds.exports = {self.parameters[n] for n in seeds} & self.batched
@@ -188,6 +194,12 @@ class Phases:
         batched = reachable(phase.imports, given) - self.fixed - ahead.savings.keys()
         traffic = sum(2 * max(self._vectors(x.shape), 1) for x in batched & given | phase.imports)
         return sum(map(self._saving, batched - given)) >= MIN_SAVING + traffic
+
+    def _is_output(self, sink: int, behind: Container[Instruction]) -> bool:
+        update = self.following[sink]
+        if not writes_next_row(update, self.fixed.__contains__, self.positions):
+            return False
+        return update.operands[0] is self.parameters[sink] and update.operands[1] in behind
 
     def _summed_term(self, sink: int, behind: Container[Instruction]) -> Instruction | None:
         following, parameter = self.following[sink], self.parameters[sink]
