@@ -1,6 +1,7 @@
 """Each loop nest, at every vector width and at sizes that leave tails."""
 
 from dataclasses import replace
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +11,11 @@ from support import assert_matches_interpreter, hlo_of, plan_of
 
 import insitu
 from insitu.codegen.unit import Unit
-from insitu.cpu import backend, launch, native, parts
+from insitu.cpu import backend, launch, native, parts, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording
+from insitu.hlo import parse
+from insitu.reference import interpret
 
 PROGRAMS = {
     "flat": (lambda x: x * 2 + 1, (1003,)),
@@ -28,6 +31,7 @@ PROGRAMS = {
     "transposed onto itself": (lambda x: lax.fori_loop(0, 9, lambda _, y: y + x.T, x), (35, 35)),
     "row sums": (lambda x: x.sum(1), (7, 131)),
     "column maxima": (lambda x: x.max(0), (31, 61)),
+    "maxima of a few columns": (lambda x: (x * x[:, :1]).max(0), (24, 13)),
     "sums of short rows": (lambda x: x.sum(1), (99, 3)),
     "sum in uneven blocks": (lambda x: x.sum(), (20_011,)),
     "column sums in blocks": (lambda x: x.sum(0), (3001, 7)),
@@ -53,6 +57,40 @@ def test_nest_gives_exact_results(name, vector_bytes, dtype, is_threaded, monkey
     fn, dims = PROGRAMS[name]
     x, target = whole_numbers(dims, dtype), replace(native.host_target(), vector_bytes=vector_bytes)
     assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
+
+
+HUGE = {
+    "column sums": (lambda x: x.sum(0), (27, 333), sweeps.Sweeps),
+    "a middle axis, then more work": (lambda x: x.max(1) * x[:, 0], (3, 41, 300), sweeps.Sweeps),
+    "axes that are apart": (lambda x: x.sum((0, 2)), (5, 2, 7, 270), sweeps.Sweeps),
+    "place of the maximum": (lambda x: x.argmax(0), (33, 290), sweeps.Sweeps),
+    "transposed": (lambda x: x.T + 1, (197, 131), transposes.StagedTiles),
+    "a batch of tests": (lambda x: x.transpose(2, 0, 1) > 0, (2, 130, 35), transposes.StagedTiles),
+}
+
+
+@pytest.mark.parametrize(("vector_bytes", "dtype"), [(32, "float32"), (64, "int32")])
+@pytest.mark.parametrize("name", HUGE)
+def test_nests_for_huge_arrays(name, vector_bytes, dtype, monkeypatch):
+    for module, limit in [(sweeps, "MIN_ARRAY_BYTES"), (transposes, "MIN_STAGED_BYTES")]:
+        monkeypatch.setattr(module, limit, 1)
+    monkeypatch.setattr(sweeps, "TOTALS_BYTES", 512)
+    monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
+    fn, dims, nest = HUGE[name]
+    x, target = whole_numbers(dims, dtype), replace(native.host_target(), vector_bytes=vector_bytes)
+    with mock.patch.object(nest, "emit_step", autospec=True, side_effect=nest.emit_step) as step:
+        assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
+    assert step.called
+
+
+@pytest.mark.parametrize("fn", [jnp.maximum, jnp.minimum])
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_an_extreme_with_zero_keeps_nan_and_orders_the_zeros(fn, zero):
+    x = np.resize(np.float32([np.nan, 0.0, -0.0, 1, -1, np.inf, -np.inf]), 100)
+    hlo = hlo_of(lambda x: fn(x, zero), x)
+    (got,), (want,) = insitu.compile(hlo)(x), interpret(parse(hlo), x)
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(*(np.signbit(y[~np.isnan(y)]) for y in (got, want)))
 
 
 def test_a_sum_does_not_depend_on_the_threads(monkeypatch):

@@ -105,6 +105,8 @@ def _float_extreme(name: str) -> Rule:
     def rule(x: Value, y: Value) -> Value:
         if not x.f.target.is_x86:
             return x.intrinsic(name, y)
+        if y.constant == 0 and math.copysign(1, y.constant) > 0:  # as in a ReLU
+            return x.binary("fcmp ugt" if name == "maximum" else "fcmp ule", y, PRED).select(x, y)
         # x86 gives its second operand for a NaN or two zeros, so ask it both ways round.
         beats, bits = "GT" if name == "maximum" else "LT", integer_like(x.dtype)
         either = y.compare(beats, x).select(y, x)

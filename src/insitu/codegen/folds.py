@@ -80,7 +80,7 @@ def _nest(
         return total
 
     group = 1
-    if combiner.has_cheap_terms and 1 < lanes <= f.target.lanes(combiner.dtypes[0]):
+    if combiner.has_cheap_terms and 1 < lanes <= 2 * f.target.lanes(combiner.dtypes[0]):
         group = max(n for n in range(1, ACCUMULATORS + 1) if extents[-1] % n == 0)
     extents = (*extents[:-1], extents[-1] // group)
 

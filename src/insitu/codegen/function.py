@@ -249,12 +249,12 @@ class Function:
             if trips == 1:
                 yield Loop(start, list(state))
                 return
-        lanes, state = [x.lanes for x in state], [x.padded() for x in state]
+        lanes, state = [x.lanes for x in state], [x.with_spare_lanes() for x in state]
         label = self._open(False, trips or ASSUMED_TRIPS).label
         phis = self._fresh([start, *state])
         loop = Loop(phis[0], list(map(Value.first_lanes, phis[1:], lanes)))
         yield loop
-        following = [x.spread(n).padded() for x, n in zip(loop.state, lanes, strict=True)]
+        following = [x.spread(n).with_spare_lanes() for x, n in zip(loop.state, lanes, strict=True)]
         step = self.emit(f"add nuw nsw {loop.index}, 1", S64)
         if len(self.scopes[-1].lines) > MAX_TIGHT_LOOP_LINES:
             # This hides the counter from LLVM's strength reduction, which is slow to compile.

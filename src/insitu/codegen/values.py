@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from insitu.hlo.shape import DTYPES, F32, F64, PRED, S64, DType
+from insitu.hlo.shape import DTYPES, F32, F64, PRED, S32, S64, DType
 
 if TYPE_CHECKING:
     from insitu.codegen.function import Function, Scope
@@ -117,6 +117,11 @@ class Value:
         """With the last lane repeated, up to a power of two."""
         lanes = 1 << (self.lanes - 1).bit_length()
         return self.shuffle([min(n, self.lanes - 1) for n in range(lanes)])
+
+    def with_spare_lanes(self) -> Value:
+        """Likewise, but free of cost, because nothing may read the lanes that it adds."""
+        lanes = 1 << (self.lanes - 1).bit_length()
+        return self.shuffle([min(n, self.lanes) for n in range(lanes)])
 
     def first_lanes(self, count: int) -> Value:
         return self.shuffle(range(count))
@@ -271,6 +276,10 @@ class Value:
         return self.f.pure(
             f"getelementptr {unit}, {self}, {count}", POINTER, count.lanes, self, count
         )
+
+    def prefetch(self, cache: int = 1) -> None:
+        """Bring what this pointer points to into that level of the cache. Any address is safe."""
+        self.f.call("llvm.prefetch.p0", self, *(self.f.constant(S32, n) for n in (0, 4 - cache, 1)))
 
 
 Operand = Value | int | float

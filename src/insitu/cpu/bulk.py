@@ -9,7 +9,8 @@ from insitu.codegen.addresses import Addresses
 from insitu.codegen.function import Function, Values
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.launch import Share, launch
-from insitu.hlo.shape import DTYPE_OF_NUMPY, PRED, U8, Array
+from insitu.cpu.support import LINE
+from insitu.hlo.shape import DTYPE_OF_NUMPY, PRED, S64, U8, Array
 from insitu.memory.buffers import Pool, Space
 
 BLOCK_BYTES = 4096
@@ -33,6 +34,31 @@ def _in_blocks(f: Function, pointers: list[Value], size: int, work: Callable[...
 
 def copy_bytes(target: Value, source: Value, length: Value) -> None:
     target.f.call("llvm.memcpy.p0.p0.i64", target, source, length, target.f.constant(PRED, False))
+
+
+def stream_bytes(target: Value, source: Value, length: Value) -> None:
+    """A copy whose whole cache lines are not kept. `finish_streaming` must follow."""
+    f = target.f
+    head = (-target.cast("ptrtoint", S64) & LINE - 1).minimum(length)
+
+    def stream_line(state: Values) -> Values:
+        line = f.load(source.offset(state[0]), U8, LINE)
+        f.do(f"store {line}, {target.offset(state[0])}, align {LINE}, !nontemporal !{{i32 1}}")
+        return [state[0] + LINE]
+
+    (done,) = f.while_loop([head], lambda state: state[0] + LINE <= length, stream_line)
+
+    def copy_ends() -> None:
+        copy_bytes(target, source, head)
+        copy_bytes(target.offset(done), source.offset(done), length - done)
+
+    f.when((done - head).differs(length), copy_ends)
+
+
+def finish_streaming(f: Function) -> None:
+    """Streamed lines reach other threads out of order."""
+    if f.target.is_x86:
+        f.call("llvm.x86.sse.sfence")
 
 
 def emit_copy(f: Function, target: Value, source: Value, size: int) -> None:

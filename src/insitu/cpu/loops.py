@@ -19,7 +19,9 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value
 from insitu.cpu.launch import Share, Site, draft
-from insitu.cpu.nests import Body, Nest, Rows, Tiles
+from insitu.cpu.nests import Body, Nest, Rows
+from insitu.cpu.sweeps import Sweeps
+from insitu.cpu.transposes import StagedTiles, Tiles
 from insitu.hlo import OPS, Computation, Kind, kind_of
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.printer import fingerprint
@@ -77,7 +79,16 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
         if kernel.price <= MAX_REFINED_GAIN * plain[0].price:
             for refined, cuts in kernel.refinements():
                 consider(refined, cuts, 1)
-    return min(kernels, key=lambda kernel: kernel.price)
+    best = min(kernels, key=lambda kernel: kernel.price)
+    nest = _for_huge_arrays(best.nest, arguments.body)
+    return _Kernel(arguments, nest, {}, math.inf) if nest else best
+
+
+def _for_huge_arrays(nest: Nest, body: Computation) -> Nest | None:
+    """One that runs a few more instructions, but waits less for memory."""
+    if isinstance(nest, Rows):
+        return Sweeps.instead_of(nest, body)
+    return StagedTiles.instead_of(nest, body.root) if isinstance(nest, Tiles) else None
 
 
 def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
@@ -103,7 +114,11 @@ def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
         count = vectors_in_flight(body.instructions) if has_fold else _unrolling(body)
         while count > 1 and length % (width * count) and not has_fold:
             count //= 2
-        yield rows(first, width * count)
+        registers = -(-length // width)
+        if has_fold and registers <= count and registers.bit_count() == 1:
+            yield Rows(dims, first, len(dims), length, width, independent)  # One fold, not two.
+        else:
+            yield rows(first, width * count)
         if length % width == 0:
             break
     for last, stop in pairwise(real) if not _is_flat(body) else ():
@@ -203,7 +218,8 @@ class _Kernel:
 
     def emit(self, share: Share) -> None:
         e, results = self.arguments.bind(share)
-        e.sources = {x: _Budgeted(source, e.f, self.limit) for x, source in e.sources.items()}
+        if self.limit < math.inf:
+            e.sources = {x: _Budgeted(source, e.f, self.limit) for x, source in e.sources.items()}
         self.emit_loop(Body(e, self.arguments.body.root, results), share, [])
 
     def emit_loop(self, body: Body, share: Share, outer: list[Affine]) -> None:

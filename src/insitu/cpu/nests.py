@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from insitu.codegen.elemental import Elements, Source
+from insitu.codegen.elemental import Elements
 from insitu.codegen.index import Affine, Index, weighted_sum
 from insitu.codegen.kernel import emit_at
 from insitu.codegen.memory import MAX_SHUFFLED_STRIDE, Memory
-from insitu.codegen.values import Value, interleave, transposed
+from insitu.codegen.values import Value, interleave
 from insitu.hlo import Instruction
 from insitu.hlo.shape import Dims, row_major_strides
-
-TILES_PER_BLOCK = 8  # along each side, so that a block's pages and lines stay cached
 
 
 @dataclass(frozen=True)
@@ -99,15 +97,15 @@ class Rows(Nest):
 
     def _emit(self, body: Body, outer: list[Affine], vector: Affine) -> None:
         if self.unrolled == 1:
-            body.at(self._index(outer, vector, 0))
+            body.at(self.index(outer, vector))
             return
         columns = [_Columns(result.pointer, result.shape, stores=[]) for result in body.results]
         for n in range(self.unrolled):
-            replace(body, results=columns).at(self._index(outer, vector, n))
+            replace(body, results=columns).at(self.index(outer, vector, n))
         for each in columns:
             each.store_together()
 
-    def _index(self, outer: list[Affine], vector: Affine, column: int) -> Index:
+    def index(self, outer: list[Affine], vector: Affine, column: int = 0) -> Index:
         strides, merged = row_major_strides(self.dims), self.dims[self.first : self.stop]
         if sum(size != 1 for size in merged) > 1:
             start = weighted_sum(outer, strides[: self.first])
@@ -137,62 +135,3 @@ class _Columns(Memory):
         else:
             for at, value in self.stores:
                 super().store(at, value)
-
-
-@dataclass(frozen=True)
-class Tiles(Nest):
-    """Square tiles over two axes, for operands that lie along `down` while results lie `across`.
-
-    The last tile on an axis overlaps the one before it if they do not divide it evenly.
-    """
-
-    dims: Dims
-    down: int
-    across: int
-    lanes: int
-
-    @property
-    def extents(self) -> Dims:
-        side = self.lanes * TILES_PER_BLOCK
-        tiled = self.down, self.across
-        return tuple(-(-size // side) if n in tiled else size for n, size in enumerate(self.dims))
-
-    def emit_step(self, body: Body, at: list[Affine]) -> None:
-        f, axes = body.e.f, list(at)
-
-        def each_tile(axis: int, *inner: int) -> None:
-            count, last = -(-self.dims[axis] // self.lanes), self.dims[axis] - self.lanes
-            begin, end = f.index(0), f.index(count)
-            if count > TILES_PER_BLOCK:
-                begin = (at[axis] * TILES_PER_BLOCK).value(f)
-                end = (begin + TILES_PER_BLOCK).minimum(count)
-            with f.loop(begin, end, trips=count / self.extents[axis]) as loop:
-                axes[axis] = Affine.of(loop.index, count - 1) * self.lanes
-                if last % self.lanes:
-                    axes[axis] = Affine.of(axes[axis].value(f).minimum(last), last)
-                each_tile(*inner) if inner else self._emit_tile(body, axes)
-
-        each_tile(self.down, self.across)
-
-    def _emit_tile(self, body: Body, corner: list[Affine]) -> None:
-        for row in range(self.lanes):
-            axes = list(corner)
-            axes[self.down] += row
-            axes[self.across] += Affine.each_lane(self.lanes)
-            sources = {x: _Turned(source, row) for x, source in body.e.sources.items()}
-            replace(body, e=Elements(body.e.f, sources)).at(Index.at(self.dims, axes))
-
-
-@dataclass(frozen=True)
-class _Turned:
-    """Serves a strided load from a transposed tile, which the tile's other rows share."""
-
-    source: Source
-    row: int
-
-    def load(self, at: Affine) -> Value:
-        if abs(at.step) <= MAX_SHUFFLED_STRIDE or at.is_scattered:
-            return self.source.load(at)
-        starts = (at.at_lane(lane) + -self.row for lane in range(at.lanes))
-        tile = [self.source.load(start + Affine.each_lane(at.lanes)) for start in starts]
-        return transposed(tile, self.row)

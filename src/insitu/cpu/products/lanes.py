@@ -39,12 +39,6 @@ def load_first(pointer: Value, dtype: DType, count: int, lanes: int) -> Value:
     return resized(f.load(pointer, dtype, count), lanes).shuffle(picks, zeros)
 
 
-def prefetch(pointer: Value, cache: int = 1) -> None:
-    """Any address is safe."""
-    f = pointer.f
-    f.call("llvm.prefetch.p0", pointer, *(f.constant(S32, n) for n in (0, 4 - cache, 1)))
-
-
 def concatenated(parts: Sequence[Value]) -> Value:
     """Of a power of two of equal vectors."""
     while len(parts) > 1:

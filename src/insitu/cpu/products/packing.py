@@ -118,7 +118,7 @@ class Packer:
         f, dtype, is_contiguous = ends.source.f, self.source_dtype, move.source == 1
         if is_contiguous and pitch * dtype.bytes > 4 * LINE and move.size * dtype.bytes <= 4 * LINE:
             for n in range(0, move.size, LINE // dtype.bytes):
-                lanes.prefetch(ends.source.offset(PREFETCHED_ROWS * pitch + n, dtype))
+                ends.source.offset(PREFETCHED_ROWS * pitch + n, dtype).prefetch()
 
         def piece(count: int, ends: Ends) -> None:
             f.store(ends.target, self._load(ends.source, count, move.source))

@@ -14,7 +14,6 @@ from insitu.cpu.products.lanes import (
     lane_sums,
     load_first,
     power_of_two,
-    prefetch,
     resized,
 )
 from insitu.cpu.support import LINE
@@ -105,7 +104,7 @@ def _emit_body(tile: Tile, operands: Operands, sizes: _Sizes) -> None:
     rows = [operands.sums.offset(n, dtype) for n in _row_offsets(tile, operands, sizes.sums_pitch)]
     for row in rows if tile.is_hot else ():
         for n in range(tile.columns.size - 1, -1, -LINE // dtype.bytes):
-            prefetch(row.offset(n, dtype))
+            row.offset(n, dtype).prefetch()
     found = (
         _along_depth(tile, operands) if tile.along_depth else _along_columns(tile, operands, sizes)
     )
@@ -243,7 +242,7 @@ def _through_depth(
         with f.loop(0, trips or last.size // unrolled, [a, b, *state]) as loop:
             a, b, *state = loop.state
             if tile.is_hot and last.a == 1:
-                prefetch(a.offset(operands.ahead, dtype), cache=2)
+                a.offset(operands.ahead, dtype).prefetch(cache=2)
             moved = a.offset(last.a * unrolled, dtype), b.offset(last.b * unrolled, dtype)
             loop.state = [*moved, *steps(a, b, state, unrolled)]
         a, b, *state = loop.state
