@@ -202,7 +202,16 @@ class Scope(Builder):
                 return self.wrapped(self.op("remainder", i, self.index(limit)), limit)
             case 7:
                 return self.op("clamp", self.index(0), i, self.index(limit - self.chance(0.7)))
+            case 8:
+                return self.floored(self.op("add", i, self.index(-3)), self.rng.choice([2, 3, 4]))
         return i
+
+    def floored(self, i, divisor):
+        """As JAX spells Python's quotient."""
+        quotient, rest = (self.op(name, i, self.index(divisor)) for name in ("divide", "remainder"))
+        signs = self.compare("NE", self.op("sign", i), self.index(1))
+        is_high = self.op("and", signs, self.compare("NE", rest, self.index(0)))
+        return self.select(is_high, self.op("subtract", quotient, self.index(1)), quotient)
 
     def wrapped(self, i, limit):
         """As JAX counts negative indices from the end."""

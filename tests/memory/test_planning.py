@@ -36,6 +36,22 @@ def test_an_argument_that_is_not_donated_is_copied():
     assert conflicts(planned(lambda x, i: x.at[i].set(1), X, AT)) == [Conflict.NOT_OWNED]
 
 
+def test_a_condition_that_reduces_the_state_copies_none_of_it():
+    def settle(x, y):
+        return lax.while_loop(lambda x: (x > y + 1).any(), lambda x: x - 1, 2 * x)
+
+    assert conflicts(planned(settle, X[0].repeat(4), Y[0].repeat(4))) == []
+
+
+def test_a_strided_update_sets_aside_only_its_new_elements():
+    def relax(_, x):
+        return x.at[1:-1:2, 1:-1:2].set(x[:-2:2, 1:-1:2] + x[2::2, 1:-1:2] + x[1:-1:2, 2::2])
+
+    program = planned(lambda x: lax.fori_loop(0, 9, relax, x), X, donate=0)
+    assert conflicts(program) == []
+    assert program.arena.size < SIZE // 2
+
+
 def test_a_whole_read_of_the_old_value_goes_first_if_it_can():
     assert conflicts(planned(lambda x, i: (x.at[i].set(1), x @ x), X, AT, donate=0)) == []
 

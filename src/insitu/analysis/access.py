@@ -26,6 +26,14 @@ def is_uniform(inst: Instruction) -> bool:
     return inst.opcode in ("constant", "broadcast") and not (inst.operands or [inst])[0].shape.rank
 
 
+def is_index_grid(inst: Instruction) -> bool:
+    """Whether it lists every combination of some indices, as JAX does for a strided update."""
+    if inst.opcode != "concatenate" or not inst.shape.dtype.is_integer or is_small(inst.shape):
+        return False
+    has_vectors = inst.shape.dims[-1] == len(inst.operands)
+    return has_vectors and all(x.opcode == "broadcast" for x in inst.operands)
+
+
 def window_of(inst: Instruction) -> Window | None:
     """The starts and sizes of the box that a slice reads or an update writes.
 
@@ -118,17 +126,15 @@ def elements_read_elsewhere(update: Instruction) -> int:
 
     A kernel that wrote in place would need all of that set aside first.
     """
-    if update.opcode != "dynamic-update-slice":
-        return 0
     target, window = update.operands[0], window_of(update)
-    total, seen, pending = 0, {target}, [update.operands[1]]
+    total, seen, pending = 0, {target}, written_parts(update)[:1]
     while pending and len(seen) < _SEARCHED:
         inst = pending.pop()
         if inst in seen or is_small(inst.shape) or kind_of(inst) not in _FUSED:
             continue
         seen.add(inst)
         pending += inst.operands
-        if target in inst.operands and window_of(inst) != window:
+        if target in inst.operands and (not window or window_of(inst) != window):
             total += inst.shape.size
     return total
 

@@ -49,6 +49,8 @@ class Ranges:
             return given[0]
         if inst.opcode == "compare":
             return _compare(inst.attrs["direction"], *given)
+        if inst.opcode.startswith("shift-right"):
+            return _shifted_right(inst, *given)
         rule = _RULES.get(inst.opcode)
         return rule(*given) if rule else None
 
@@ -115,6 +117,15 @@ def _remainder(x: Interval, y: Interval) -> Interval | None:
 def _and(x: Interval, y: Interval) -> Interval | None:
     bounds = [high for low, high in (x, y) if low >= 0]
     return (0, min(bounds)) if bounds else None
+
+
+def _shifted_right(inst: Instruction, x: Interval, y: Interval) -> Interval | None:
+    """Unless it takes a signed number as unsigned, or the reverse, and the top bit may be set."""
+    dtype = inst.shape.dtype
+    is_natural = inst.opcode.endswith("arithmetic") == (dtype.kind == "signed")
+    top_is_clear = x[0] >= 0 and x[1] < 1 << dtype.bits - 1
+    is_known = y[0] == y[1] >= 0 and (is_natural or top_is_clear)
+    return (x[0] >> y[0], x[1] >> y[0]) if is_known else None
 
 
 _RULES: dict[str, Callable[..., Interval | None]] = {

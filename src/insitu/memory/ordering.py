@@ -158,8 +158,9 @@ class _Scheduler:
 
     def find_claims(self) -> None:
         """Also settles the conflicts that no order can."""
-        root = self.computation.root
-        kept = {self.value(operand) for _, operand in large_operands(root)}
+        # A condition's root only reads. Any other is a tuple, which needs its operands to itself.
+        root = self.computation.root if self.computation.root.opcode == "tuple" else None
+        kept = {self.value(operand) for _, operand in large_operands(root)} if root else set()
         uses = self.computation.users()
         instructions = []
         for inst in self.computation.instructions:

@@ -13,7 +13,13 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from insitu.analysis.access import elements_read_elsewhere, is_uniform, keeps_position, window_of
+from insitu.analysis.access import (
+    elements_read_elsewhere,
+    is_index_grid,
+    is_uniform,
+    keeps_position,
+    window_of,
+)
 from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.claims import claimed_operands
 from insitu.analysis.loops import has_bodies
@@ -192,7 +198,7 @@ class _Fuser:
             return []
         if inst in self.made_apart:
             return []
-        is_free = inst.opcode in ("broadcast", "reshape", "iota")
+        is_free = inst.opcode in ("broadcast", "reshape", "iota") or is_index_grid(inst)
         if is_small(inst.shape) and not (is_free and inst.shape.size > 1):
             return []
         able = [kernel for kernel in readers if self.can_absorb(kernel, inst)]
@@ -260,9 +266,9 @@ class _Fuser:
 
 def _made_apart(update: Instruction) -> list[Instruction]:
     """An update's new elements, if storing them takes less than setting aside what they read."""
-    if update.opcode != "dynamic-update-slice":
+    if kind_of(update) is not Kind.UPDATE or update.shape.is_tuple:
         return []
-    new = without_reshapes(update.operands[1])
+    new = without_reshapes(written_parts(update)[0])
     return [new] if elements_read_elsewhere(update) > new.shape.size else []
 
 

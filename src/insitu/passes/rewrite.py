@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from insitu.analysis.access import is_index_grid
 from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.loops import state_size, trip_count
 from insitu.analysis.ranges import Ranges
@@ -233,6 +234,8 @@ def value_key(inst: Instruction) -> Hashable:
 def _is_remade(inst: Instruction) -> bool:
     """Whether a body is better off making this value itself than being handed it."""
     if inst.opcode in ("constant", "undefined", "iota", "broadcast") or is_view(inst):
+        return True
+    if is_index_grid(inst):
         return True
     if inst.opcode not in ("slice", "dynamic-slice") or is_small(inst.shape):
         return False

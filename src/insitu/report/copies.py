@@ -48,7 +48,7 @@ def _explain(history: History, copy: Instruction, cause: Cause, around: Nesting)
     elif cause.conflict is Conflict.USED_TWICE:
         need = _used_twice(history, cause.claimant, array)
     else:
-        need = _not_owned(history, array)
+        need = _not_owned(history, array, around)
     made = _made(history, array)
     return Copy(
         copy.shape.bytes,
@@ -127,20 +127,26 @@ def _used_twice(history: History, claimant: Instruction, array: Instruction) -> 
     )
 
 
-def _not_owned(history: History, array: Instruction) -> _Need:
+def _needed_by_next_iteration(loop: Instruction) -> _Need:
+    return _Need(
+        line_of(loop, "old value needed again by the next iteration of the loop"),
+        "every iteration starts from the same array, which comes from outside the loop",
+        "carry the array in the loop's state, and undo the change if it should not last",
+    )
+
+
+def _not_owned(history: History, array: Instruction, around: Nesting) -> _Need:
     """Looks outwards for whoever keeps the array from the body that wants it."""
     while passed := history.passed_as(array):
         caller, array = passed
         if caller.opcode == "loop":
-            return _Need(
-                line_of(caller, "old value needed again by the next iteration of the loop"),
-                "every iteration starts from the same array, which comes from outside the loop",
-                "carry the array in the loop's state, and undo the change if it should not last",
-            )
+            return _needed_by_next_iteration(caller)
         if reader := next(history.readers_after(caller, array), None):
             return _read_later(history, reader, array)
         if history.is_state(array) or array.opcode not in ("parameter", "constant"):
             return _used_twice(history, caller, array)
+    if array.opcode == "constant" and (loops := [x for x in around if x.opcode == "loop"]):
+        return _needed_by_next_iteration(loops[-1])
     if array.opcode == "constant":
         return _Need(
             Line("original needed again by the next call"),

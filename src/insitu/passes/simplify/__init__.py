@@ -5,6 +5,7 @@ from insitu.passes.rewrite import merge_rules, rewrite
 from insitu.passes.simplify import (
     arithmetic,
     constants,
+    division,
     forwarding,
     movement,
     products,
@@ -16,6 +17,7 @@ from insitu.passes.simplify import (
 RULES = merge_rules(
     constants.RULES,
     arithmetic.RULES,
+    division.RULES,
     movement.RULES,
     slices.RULES,
     products.RULES,

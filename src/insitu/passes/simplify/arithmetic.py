@@ -6,7 +6,6 @@ import math
 
 from insitu.analysis.access import keeps_position
 from insitu.analysis.combiners import neutral_number
-from insitu.analysis.ranges import is_negative_test, wrapped_index
 from insitu.hlo import OPS, Instruction, Kind
 from insitu.hlo.shape import PRED
 from insitu.passes.patterns import splat_value
@@ -152,25 +151,6 @@ def predicate_as_number(b: Rewriter, inst: Instruction) -> Instruction | None:
     return b.op("not", test) if direction in (("LE", "EQ"), ("LT", "NE"))[value] else None
 
 
-def negative_is_not_zero(_: Rewriter, inst: Instruction) -> Instruction | None:
-    """Python's remainder asks both."""
-    for test, other in (inst.operands, inst.operands[::-1]):
-        if is_negative_test(test) and other.opcode == "compare" and other.operands == test.operands:
-            return test if other.attrs["direction"] == "NE" else None
-    return None
-
-
-def remainder_as_mask(b: Rewriter, inst: Instruction) -> Instruction | None:
-    """Python's remainder by a power of two."""
-    rest = wrapped_index(inst)
-    if not rest or rest.opcode != "remainder":
-        return None
-    x, divisor = rest.operands[0], splat_value(rest.operands[1])
-    if divisor != splat_value(inst.operands[1].operands[1]) or not divisor or divisor < 0:
-        return None
-    return None if divisor & divisor - 1 else b.op("and", x, b.full(x.shape, divisor - 1))
-
-
 def same_type(b: Rewriter, inst: Instruction) -> Instruction | None:
     (x,) = inst.operands
     if x.shape == inst.shape:
@@ -207,8 +187,7 @@ RULES: Rules = merge_rules(
         "power": [small_power],
         "maximum": [redundant_bound],
         "minimum": [redundant_bound],
-        "and": [negative_is_not_zero],
-        "select": [settled_select, repeated_select, remainder_as_mask],
+        "select": [settled_select, repeated_select],
         "compare": [predicate_as_number],
         "convert": [same_type],
         "bitcast-convert": [same_type],
