@@ -1,7 +1,7 @@
 """Compiles and runs one program, and compares the result with the reference interpreter's."""
 
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -11,7 +11,7 @@ import numpy as np
 
 from fuzz.hostile import HostileBackend, fenced
 from fuzz.programs import random_program
-from insitu.cpu import launch
+from insitu.cpu import launch, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -20,6 +20,12 @@ from insitu.reference import interpret, interpreter
 
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
 TRACED_TOLERANCE = 1e-3  # relative to an array's largest element
+# With these, small kernels are split among threads and given loops as huge ones are.
+LOW_THRESHOLDS = {
+    launch: {"MIN_TASK_COST": 20},
+    sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
+    transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
+}
 
 
 class InexactError(Exception):
@@ -97,9 +103,10 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
     arguments = arguments_for(module, seed)
     tolerance = TRACED_TOLERANCE if is_traced(module) else 0
     backend = HostileBackend(make_backend(rng), rng)
-    # With a low threshold, small kernels are split among threads as large ones are.
-    task_cost = rng.choice([launch.MIN_TASK_COST, launch.MIN_TASK_COST, 20])
-    with mock.patch.object(launch, "MIN_TASK_COST", task_cost):
+    with ExitStack() as patches:
+        for owner, thresholds in LOW_THRESHOLDS.items():
+            if rng.random() < 1 / 3:
+                patches.enter_context(mock.patch.multiple(owner, **thresholds))
         executable = Executable(module, backend)
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
