@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from queue import Queue
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from insitu.progress import progress
 from insitu.report import Report, report_on
 from insitu.runtime.program import Backend
 from insitu.sources import contents_of, read_module
+
+QUOTED_SHAPES_COLUMNS = 200
 
 
 def compile(
@@ -50,11 +53,17 @@ def compile_source(
     contents, name = contents_of(source)
 
     def build() -> Executable:
-        with _within_limits():
+        with _within_limits(), progress() as status:
+
+            def note(stage: str, module: Module) -> None:
+                status.finish(stage, module.name)
+                if observe:
+                    observe(stage, module)
+
             module = read_module(contents, name)
             if collective_matmul != "auto":
                 module.attrs["collective_matmul"] = collective_matmul
-            return Executable(module, backend, observe)
+            return Executable(module, backend, note)
 
     if observe or not isinstance(backend, CpuBackend) or backend.timed:
         return build()
@@ -82,15 +91,8 @@ class Executable:
     """A compiled program. Several threads may call it at once."""
 
     def __init__(self, module: Module, backend: Backend, observe: Observer | None = None) -> None:
-        with progress(module.name) as stages:
-
-            def note(stage: str, module: Module) -> None:
-                stages.append(stage)
-                if observe:
-                    observe(stage, module)
-
-            self.program = plan(module, backend, note)  # One from the cache has no `program`.
-            self.commands = backend.record(self.program)
+        self.program = plan(module, backend, observe)  # One from the cache has no `program`.
+        self.commands = backend.record(self.program)
         self.ranks = int(module.attrs.get("replica_count", 1))
         self.argument_shapes = module.argument_shapes
         self.aliases = {number: at[0] for at, (number, _) in module.aliases.items()}
@@ -126,8 +128,8 @@ class Executable:
     def __call__(self, *arrays: Any) -> tuple[Any, ...]:
         """Run on the leaves of the parameters, and give the leaves of the result."""
         if len(arrays) != len(self.argument_shapes):
-            wanted = ", ".join(map(str, self.argument_shapes))
-            count = len(self.argument_shapes)
+            count, wanted = len(self.argument_shapes), ", ".join(map(str, self.argument_shapes))
+            wanted = shorten(wanted, QUOTED_SHAPES_COLUMNS, placeholder=" ...")
             message = f"the program takes {count} arrays ({wanted}), but got {len(arrays)}"
             raise Error(self._origin.annotate(message) if self._origin else message)
         return self.commands([self._checked(n, array) for n, array in enumerate(arrays)])

@@ -1,5 +1,6 @@
 import json
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -60,6 +61,12 @@ def test_run_saves_or_prints_the_results(capsys):
     assert "result 1: bfloat16[2]\n[1 2]" in capsys.readouterr().out
 
 
+def test_inputs_may_be_compressed_and_big_endian(capsys):
+    np.savez_compressed("x.npz", np.full(200, 7, ">f4"))
+    assert main(["run", "m.hlo", "--input", "x.npz", "y.npy"]) == 0
+    assert "[7. 7. 7. 7. 1. 2. 7." in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -70,6 +77,8 @@ def test_run_saves_or_prints_the_results(capsys):
         ("run m.hlo", "takes 2 arrays"),
         ("run m.hlo --input y.npy x.npy", "argument 0 is"),
         ("run m.hlo --input m.hlo", "cannot read m.hlo as NumPy"),
+        ("run m.hlo --input torn.npy", "cannot read torn.npy as NumPy"),
+        ("run m.hlo --input notes.zip", "cannot read notes.zip as NumPy"),
         ("run m.hlo --input x.npy y.npy --output no/such/folder", "cannot write"),
         ("run m.hlo --backend tpu", "unknown backend"),
         ("run --profile script.py", "not for a script"),
@@ -81,6 +90,9 @@ def test_run_saves_or_prints_the_results(capsys):
 )
 def test_bad_input_is_one_clear_error(arguments, message, capsys):
     Path("bad.hlo").write_text(HLO.replace("convert", "concert"))
+    Path("torn.npy").write_bytes(Path("x.npy").read_bytes().replace(b"(200,)", b"((200,"))
+    with zipfile.ZipFile("notes.zip", "w") as archive:
+        archive.writestr("notes.txt", "no array")
     Path("feed.hlo").write_text(
         "ENTRY e { t = token[] after-all() ROOT x = (s32[], token[]) infeed(t) }"
     )

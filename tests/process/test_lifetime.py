@@ -201,11 +201,12 @@ def test_memory_that_runs_out_under_a_cap_is_an_error():
         import resource
         run = insitu.compile({SORT_OF_IOTA.format(n=2**18)!r})
         used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, used + 2**28))
-        try:
-            run(np.int32(0))
-        except insitu.Error as error:
-            print(str(error).partition(":")[0])""") == ["out", "of", "memory"]
+        for spare, work in (2**28, lambda: run(np.int32(0))), (0, lambda: insitu.compile(THREADED)):
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare, used + spare))
+            try:
+                work()
+            except insitu.Error as error:
+                print(str(error).startswith("out of memory"))""") == ["True", "True"]
 
 
 def test_arguments_may_be_strided_unaligned_or_read_only():
@@ -249,8 +250,8 @@ def test_a_long_compile_shows_progress_on_a_terminal_only(monkeypatch, capsys):
     monkeypatch.setattr(progress, "REFRESH_SECONDS", 0.01)
     for is_terminal in (False, True):
         monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
-        with progress.progress("model") as stages:
-            stages.append("fuse")
+        with progress.progress() as status:
+            status.finish("fuse", "model")
             time.sleep(0.3)
         assert ("compiling model" in capsys.readouterr().err) == is_terminal
 

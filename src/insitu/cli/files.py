@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.format import read_array
 
 from insitu.errors import Error
 from insitu.hlo import Shape
@@ -15,14 +16,18 @@ from insitu.hlo.shape import TOKEN, Array
 
 
 def load_arrays(paths: Sequence[Path]) -> list[Array]:
-    arrays: list[Array] = []
-    for path in paths:
-        try:
-            loaded = np.load(path)
-            arrays += [loaded] if isinstance(loaded, np.ndarray) else loaded.values()
-        except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-            raise Error(f"cannot read {path} as NumPy arrays: {error}") from None
-    return arrays
+    return [x.astype(x.dtype.newbyteorder("="), copy=False) for p in paths for x in _arrays_in(p)]
+
+
+def _arrays_in(path: Path) -> list[Array]:
+    try:
+        if not zipfile.is_zipfile(path):
+            with path.open("rb") as file:
+                return [read_array(file)]
+        with zipfile.ZipFile(path) as archive:
+            return [read_array(archive.open(member)) for member in archive.infolist()]
+    except Exception as error:  # A damaged file can raise anything, from zlib to the tokenizer.
+        raise Error(f"cannot read {path} as NumPy arrays (.npy or .npz): {error}") from None
 
 
 def as_arguments(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:

@@ -71,14 +71,17 @@ class CpuBackend:
         return (routine.can_share if routine else can_share_buffer)(inst, operand, result)
 
     def record(self, program: Program) -> CpuCommandBuffer:
-        with ThreadPoolExecutor(thread_count()) as pool:
+        pool = ThreadPoolExecutor(thread_count())
+        try:
             unit = PartedUnit(self.target, pool)
             recording = Recording(program, unit, self.timed, self.network)
             objects = unit.objects()
-        arguments = enumerate(program.assignment.arguments)
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for every part.
         if unit.stack_bytes > MAX_STACK_BYTES:
             wanted = f"{unit.stack_bytes:,} bytes of stack"
             raise Error(f"the program needs {wanted}, and the limit is {MAX_STACK_BYTES:,}")
+        arguments = enumerate(program.assignment.arguments)
         image = Image(
             objects,
             native.imports_of(unit),

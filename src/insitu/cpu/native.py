@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -15,8 +16,10 @@ from insitu.codegen.function import Function
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import Value
+from insitu.errors import Error
 
 _IMPLIED_CALLS = 32  # such as memcpy, which LLVM calls by itself
+_SPARE_BYTES = 32 << 20
 _PROVIDERS: dict[str, Callable[[str], int]] = {}
 
 
@@ -41,7 +44,17 @@ def describe_target(triple: str, cpu: str, features: str) -> Target:
     return Target(triple, cpu, features, width, 32 if width == 64 else 16, "fma" in has)
 
 
+def _require_spare_memory() -> None:
+    """LLVM aborts the process when an allocation fails, so find out first."""
+    try:
+        mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise Error("out of memory while compiling") from None
+
+
 def _machine(target: Target) -> Any:
+    """Every use of LLVM starts here."""
+    _require_spare_memory()
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
