@@ -9,7 +9,9 @@ from on_device import commands_of
 from simulator import Driver, simulated_device
 from support import assert_same, random_arguments
 
+import insitu
 from insitu.collectives.world import join
+from insitu.cuda import backend
 from insitu.cuda import commands as c
 from insitu.cuda.arrays import DeviceArray
 from insitu.cuda.backend import CudaBackend
@@ -110,6 +112,26 @@ def captures():
     for mixing, kind in [("1", c.HostWhile), ("0", c.While), (str(world.rank), c.HostWhile)]:
         os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = mixing
         assert commands_of(check(SUMS), kind)
+
+
+def sharded_jit():
+    import jax  # Only here, as it takes seconds.
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    insitu.distributed.initialize(backend="cuda")
+    backend.default_device = lambda _: device
+    rows = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
+
+    def step(x, key):
+        return x - x.mean(0) + x[::-1], x.max(), jax.random.split(key)[0]
+
+    fast = insitu.jit(step, in_shardings=(rows, None), out_shardings=(rows, None, None))
+    x = want = np.arange(400, dtype=np.float32).reshape(4, 100) % 7
+    key = want_key = jax.random.key(0)
+    for _ in range(2):
+        (x, most, key), (want, want_most, want_key) = fast(x, key), step(want, want_key)
+        assert isinstance(x.data, DeviceArray) and key == want_key
+        assert_same([x.gather(), most], [want, want_most])
 
 
 def patience():

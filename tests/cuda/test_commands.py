@@ -19,6 +19,7 @@ from command_kinds import (
     loop,
     module,
 )
+from jax import lax
 from on_device import check, commands_of, compile_for, cpu_hlo, floats, integers
 from simulator import simulated_device
 from support import assert_same, random_arguments
@@ -184,6 +185,21 @@ def test_reusing_memory_adds_no_edge_while_there_is_some_to_spare(monkeypatch, s
     hlo = cpu_hlo(fn, *[integers(9, 4, 100)] * 2, floats(90))
     edges = execution_graph(compile_for(None, hlo).commands.recording.commands)
     assert edges.count([]) == roots
+
+
+def test_reusing_memory_adds_no_edge_in_a_loop_either():
+    def fn(x, steps):
+        return lax.fori_loop(0, steps, lambda _, x: x * jnp.sort(x).sum() * jnp.sort(-x).sum(), x)
+
+    hlo = cpu_hlo(fn, floats(200), np.int32(1))
+    (body,) = commands_of(compile_for(None, hlo), c.While)[0].bodies
+    pairs = zip(body, execution_graph(body), strict=True)
+    waits = [
+        {body[n].name.split()[0] for n in earlier}
+        for x, earlier in pairs
+        if x.name.endswith("runs of 1")
+    ]
+    assert len(waits) > 1 and not any({"sort", "reduce"} & names for names in waits)
 
 
 def test_program_with_no_work_launches_nothing(simulated):

@@ -79,6 +79,34 @@ def test_rows_are_stored_while_they_are_reduced(device, either_way):
     check(device, beside_another(jax.nn.softmax), floats(11, 70))
 
 
+def normalised(x, scale):
+    x = x - x.mean(-1, keepdims=True)
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
+
+
+@pytest.mark.parametrize("fn", [normalised, lambda x, scale: jax.nn.softmax(x * scale)])
+@pytest.mark.parametrize("dims", [(2, 48, 64), (84, 512), (256, 5), (128, 20)])
+def test_reductions_and_the_work_on_their_rows_are_one_kernel(device, monkeypatch, fn, dims):
+    monkeypatch.setattr(blocks, "NODE_WORK", -1)
+    assert kernel_verbs(check(device, fn, floats(*dims), floats(dims[-1]))) == ["rows"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "dims"),
+    [
+        (lambda x: x - x.max(1)[::-1, None], (16, 128)),
+        (lambda x: x - x.max(1), (128, 128)),
+        (lambda x: (x - x.max(1)[:, None]).T, (16, 128)),
+        (lambda x: x - x.max(0), (16, 128)),
+        (lambda x: x - x.max(1)[:, None], (15, 128)),
+        (lambda x: x.max(1)[:, None] * jnp.arange(999, dtype=x.dtype), (16, 128)),
+    ],
+)
+def test_work_on_other_blocks_rows_is_another_kernel(device, monkeypatch, fn, dims):
+    monkeypatch.setattr(blocks, "NODE_WORK", -1)
+    assert "rows" not in kernel_verbs(check(device, fn, floats(*dims)))
+
+
 @pytest.mark.parametrize("spec", ["k,kn->n", "nk,k->n", "mk,kn->mn", "mk,nk->mn", "bk,bk->b"])
 def test_small_dots_are_generated(device, either_way, spec):
     sizes = {"m": 3, "n": 37, "k": 50, "b": 5}

@@ -15,7 +15,7 @@ import insitu
 from insitu.cuda import commands
 from insitu.cuda.arrays import DeviceArray
 from insitu.cuda.backend import CudaBackend
-from insitu.cuda.device import Allocation, open_library, upload
+from insitu.cuda.device import Allocation, open_library
 from insitu.cuda.libraries import Tracer, convolutions, cusolver, dots, library_call
 from insitu.cuda.libraries.calls import Addresses
 from insitu.executable import Executable
@@ -38,19 +38,12 @@ def arrays(*shapes, dtype=np.float32):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
-def on_device(device, array):
-    with device.current():
-        placed = DeviceArray.empty(device, array.shape, array.dtype)
-        upload(device, placed.address, array, device.stream)
-    return placed
-
-
 def check(device, hlo, tolerance=None):
     """Returns the name of each command, with `kernel` for those that are generated."""
     executable, kept = Executable(parse(hlo), CudaBackend(device)), []
     for seed in range(2):
         arguments = random_arguments(hlo, seed)
-        placed = [on_device(device, array) for array in arguments]
+        placed = [DeviceArray.of(device, array) for array in arguments]
         kept.append((placed, executable(*placed)))
         assert_same(kept[-1][1], interpret(parse(hlo), *arguments), tolerance)
         assert_same(placed, arguments, 0)
@@ -261,6 +254,31 @@ def test_gradients_of_a_strided_convolution_use_their_own_directions():
     fn = jax.value_and_grad(lambda x, w: (conv((2, 2))(x, w) ** 2).sum(), (0, 1))
     directions = sorted(call.direction for call in calls_in(hlo_of(fn, *arrays(IMAGE, FILTER))))
     assert directions == ["BackwardData", "BackwardFilter", "Forward"]
+
+
+def test_work_between_convolutions_stays_in_their_layout(device):
+    def fn(x, first, bias, second):
+        window = (1, 2, 3, 1)
+        x = jax.nn.relu(conv()(x, first) + bias)
+        return conv()(lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID"), second)
+
+    hlo = hlo_of(fn, *arrays(IMAGE, FILTER, (6,), (3, 3, 6, 5)))
+    check(device, hlo)
+    bodies = (each.instructions for each in plan_of(hlo, CudaBackend()).module.computations)
+    moved = [inst.shape.size for body in bodies for inst in body if inst.opcode == "transpose"]
+    assert sorted(moved) == [150, 216, 270, 720]  # the result, the filters and the image
+
+
+def test_parts_of_a_product_are_moved_once_and_by_whole_rows(device):
+    def fn(x, w):
+        q, k = jnp.moveaxis((x @ w).reshape(2, 20, 2, 3, 8), 2, 0)
+        return jnp.einsum("bqhd,bkhd->bhqk", q, k)
+
+    hlo = hlo_of(fn, *arrays((40, 16), (16, 48)))
+    assert check(device, hlo).count(GEMM) == 2
+    bodies = (each.instructions for each in plan_of(hlo, CudaBackend()).module.computations)
+    moved = [inst.shape for body in bodies for inst in body if inst.opcode == "transpose"]
+    assert {(shape.size, shape.dims[-1]) for shape in moved} == {(960, 8)}
 
 
 def test_convolution_in_cudnn_layout_needs_no_other_kernel(device):

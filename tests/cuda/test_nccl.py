@@ -19,9 +19,11 @@ def on_two_ranks(*checks):
 
 
 def test_transfers_and_captures_work_until_a_rank_waits_in_vain():
-    checks = "transfers", "captures", "patience"
+    checks = "transfers", "captures", "sharded_jit", "patience"
     job = on_two_ranks(*checks, "stall")
-    assert job.stdout.splitlines()[:3] == [f"passed {name}" for name in checks], job.stderr
+    assert job.stdout.splitlines()[: len(checks)] == [f"passed {name}" for name in checks], (
+        job.stderr
+    )
     assert job.returncode and "rank 1 ends the job: gave up after waiting 1 s" in job.stderr
 
 

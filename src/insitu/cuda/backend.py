@@ -38,14 +38,17 @@ WARP_BYTES = 4 * WARP  # what stands for the width of a vector
 
 
 class CudaBackend:
-    """Compiling needs no GPU. Programs run on `device`, or else where their arguments are."""
+    """Compiling needs no GPU. Programs run on `device`, or else where their arguments are.
+
+    With `keeps_results`, those stay on the GPU even if no argument was there.
+    """
 
     fusion_limits = FusionLimits(several_results=True, results_beside_reductions=True)
     network = nccl.NETWORK
     spare_bytes = SPARE_BYTES
 
-    def __init__(self, device: Device | None = None) -> None:
-        self.device = device
+    def __init__(self, device: Device | None = None, keeps_results: bool = False) -> None:
+        self.device, self.keeps_results = device, keeps_results
 
     def prepare(self, module: Module) -> None:
         pair_transfers(module)
@@ -61,12 +64,12 @@ class CudaBackend:
         return can_share_buffer(inst, operand, result)
 
     def record(self, program: Program) -> CudaCommandBuffer:
-        return CudaCommandBuffer(program, self.device)
+        return CudaCommandBuffer(program, self)
 
 
 class CudaCommandBuffer:
-    def __init__(self, program: Program, device: Device | None) -> None:
-        self.recording, self.host, self._device = Recording(program), Host(), device
+    def __init__(self, program: Program, backend: CudaBackend) -> None:
+        self.recording, self.host, self._backend = Recording(program), Host(), backend
         self.stack_bytes = self.recording.layout.arena_bytes - program.arena.size
         self._program, self._results = program, program.module.result_shapes
         arguments = enumerate(program.assignment.arguments)
@@ -80,7 +83,7 @@ class CudaCommandBuffer:
         return describe(self.recording)
 
     def device(self, ordinal: int) -> Device:
-        return self._device or default_device(ordinal)
+        return self._backend.device or default_device(ordinal)
 
     def launch(self, device: Device, addresses: Sequence[int], stream: int) -> Loaded:
         """Start on a stream, given where each argument and then each result is.
@@ -124,7 +127,9 @@ class CudaCommandBuffer:
             outputs = tuple(self._output(device, n, inputs) for n in range(len(self._results)))
             self.launch(device, [array.address for array in (*inputs, *outputs)], device.stream)
             device.call("cuStreamSynchronize", device.stream)
-        return outputs if devices else tuple(map(np.asarray, outputs))
+        return (
+            outputs if devices or self._backend.keeps_results else tuple(map(np.asarray, outputs))
+        )
 
     def _usual_device(self) -> Device:
         """The ranks on a machine take its GPUs in turn."""

@@ -35,11 +35,17 @@ class Kernels:
 
     def across_grid(self, task: Task) -> Launch:
         """A kernel with a thread for each that the task can keep busy."""
-        largest = BLOCK if task.needs_barriers or task.threads >= MANY_THREADS else BLOCK // 2
-        block = min(largest, team_size(task))
-        writer = KernelWriter(self, [task], -(-task.threads // block), block)
-        task.emit(writer.team(writer.f.rank, writer.f.blocks * block))
+        blocks, block = grid_for(task)
+        writer = KernelWriter(self, [task], blocks, block)
+        task.emit(writer.team(writer.f.rank, blocks * block))
         return writer.finish(task.name)
+
+
+def grid_for(task: Task) -> tuple[int, int]:
+    """The number of blocks, and the threads of each."""
+    largest = BLOCK if task.needs_barriers or task.threads >= MANY_THREADS else BLOCK // 2
+    block = min(largest, team_size(task))
+    return -(-task.threads // block), block
 
 
 def team_size(task: Task) -> int:

@@ -21,6 +21,7 @@ from insitu.cuda.operations import operation_for
 from insitu.cuda.placement import Counters, Unplaced, memcpy, place
 from insitu.cuda.ptx import ptx_of
 from insitu.cuda.regions import region_task
+from insitu.cuda.rows import join_chains
 from insitu.cuda.tasks import Task, handle_task, task_for
 from insitu.cuda.windows import Window, copied_windows
 from insitu.hlo.shape import PRED, U32
@@ -65,7 +66,7 @@ class Recording:
     def _commands(self, steps: Sequence[t.Thunk], scope: _Scope) -> list[t.Thunk]:
         flat = [each for step in steps for each in self._in_graph(step, scope)]
         commands: list[t.Thunk] = []
-        for fits, group in groupby(flat, fits_in_block):
+        for fits, group in groupby(join_chains(self._kernels, flat), fits_in_block):
             run = list(group)
             length = MAX_STEPS_PER_KERNEL if fits else 1
             for start in range(0, len(run), length):

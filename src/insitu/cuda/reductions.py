@@ -151,9 +151,12 @@ def scratch_size(inst: Instruction) -> int:
 def fold_tasks(thunk: OperationThunk) -> list[Task]:
     shape = _examine(thunk.instruction)
     if shape.wanted_threads == 1:
-        return [loop_task(thunk, shape.cost)]
+        return [replace(loop_task(thunk, shape.cost), row_threads=int(shape.is_rowwise))]
     if shape.parts == 1:
-        return [_task("reduce", thunk, shape, 1, _whole)]
+        task = _task("reduce", thunk, shape, 1, _whole)
+        if shape.is_rowwise:
+            task.origin, task.row_threads = thunk, shape.widest_group(BLOCK)
+        return [task]
     rest = replace(shape, terms=shape.parts, is_rowwise=True, cost=4 * shape.parts)
     return [
         _task("reduce parts of", thunk, shape, shape.parts, partial(_store_part, thunk, shape)),

@@ -35,7 +35,8 @@ class Task(t.Thunk):
     needs_barriers: bool = False  # to go at full speed
     has_loop: bool = False  # of the program's
     is_register_hungry: bool = False
-    origin: t.Thunk | None = None  # if one of the driver's own nodes might do the same
+    row_threads: int = 0  # for a reduction along rows, how many share each row
+    origin: t.Thunk | None = None  # the thunk, if the task is all of it, in plain order
     resources: set[str] = field(default_factory=set)
 
     def own_uses(self) -> list[t.BufferUse]:

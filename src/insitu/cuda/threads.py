@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from insitu.codegen.addresses import Addresses
@@ -203,6 +203,7 @@ class Team:
     handle: Callable[[Handle], Value]  # the driver's number for it
     rank: Affine
     size: int
+    in_shares: bool = False  # whether each block of a grid takes one unbroken run of the numbers
 
     @property
     def has_whole_blocks(self) -> bool:
@@ -212,6 +213,11 @@ class Team:
     def each(self, count: int, body: Callable[[Affine], None]) -> None:
         """Share out the numbers below `count`, neighbours to neighbouring threads."""
         f, rounds = self.f, -(-count // self.size)
+        if self.in_shares:
+            assert count % f.blocks == 0
+            first = self.rank.divide(f, f.block)[0] * (count // f.blocks)
+            block = replace(self, rank=f.thread, size=f.block, in_shares=False)
+            return block.each(count // f.blocks, lambda number: body(first + number))
         if not count:
             return
         with f.loop(0, rounds) as loop:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import compile_source
-from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, own_index
-from insitu.hlo.shape import Array
+from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, is_on_gpu, own_index
 from insitu.report import refuse_loop_copies
+from insitu.runtime.program import Backend
 
 Function = Callable[..., Any]
 
@@ -31,6 +32,17 @@ _DUMP_OPTIONS = {
     "xla_backend_optimization_level": 0,  # XLA's own code is thrown away.
     "xla_llvm_disable_expensive_passes": True,
 }
+
+
+_backend: Callable[[], Backend] = CpuBackend
+
+
+def use_gpus() -> None:
+    """From now on each rank runs its programs on its GPU, and keeps its shards there."""
+    from insitu.cuda.backend import CudaBackend  # Only those who use it wait for its import.
+
+    global _backend
+    _backend = partial(CudaBackend, keeps_results=True)
 
 
 class Sharded:
@@ -100,7 +112,7 @@ class RankProgram:
 
     def __init__(self, lowered: Any, mode: str, collective_matmul: str) -> None:
         partitioned, text = _partition(lowered)
-        self.executable = compile_source(text, CpuBackend(), collective_matmul=collective_matmul)
+        self.executable = compile_source(text, _backend(), collective_matmul=collective_matmul)
         if mode == "strict":
             refuse_loop_copies(self.executable.report)
         self.tree = lowered.out_tree
@@ -118,7 +130,7 @@ class RankProgram:
         inputs, tokens = [*self._constants, *leaves, *self._references], self._tokens
         shapes = self.executable.argument_shapes[len(tokens) :]
         arrays = [
-            np.asarray(_own_part(leaf, sharding), shape.dtype.numpy)
+            _with_dtype(_own_part(leaf, sharding), shape.dtype.numpy)
             for leaf, sharding, shape in zip(inputs, self._given, shapes, strict=True)
         ]
         if tokens:
@@ -143,11 +155,15 @@ def _partition(lowered: Any) -> tuple[Any, str]:
         return partitioned, dumps[-1].read_text("utf-8")
 
 
-def _own_part(leaf: Any, sharding: Any) -> Array:
+def _with_dtype(part: Any, dtype: Any) -> Any:
+    return part if is_on_gpu(part) else np.asarray(part, dtype)
+
+
+def _own_part(leaf: Any, sharding: Any) -> Any:
     if isinstance(leaf, Shard):
         if leaf.sharding != sharding and leaf.index != own_index(sharding, leaf.shape):
             raise Error(f"{leaf} is sharded as {leaf.sharding}, but the function takes {sharding}")
-        return bits_of(leaf.data)
+        return leaf.data if is_on_gpu(leaf.data) else bits_of(leaf.data)
     leaf = leaf[...] if isinstance(leaf, jax.Ref) else leaf
     index = () if sharding.is_fully_replicated else own_index(sharding, leaf.shape)
     part = bits_of(leaf)[*index, ...]
@@ -155,9 +171,9 @@ def _own_part(leaf: Any, sharding: Any) -> Array:
     return part
 
 
-def _as_shard(bits: Array, sharding: Any, whole: Any) -> Shard:
+def _as_shard(bits: Any, sharding: Any, whole: Any) -> Shard:
     placement = sharding._to_xla_hlo_sharding(whole.ndim)
     if placement.is_maximal() and not placement.is_replicated():  # A callback ran on one device.
         (holder,) = placement.tile_assignment_devices()
-        bits = join().gather(bits)[holder, ...]
+        bits = join().gather(np.asarray(bits))[holder, ...]
     return Shard(from_bits(bits, whole.dtype), sharding, whole.shape)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from insitu.collectives.world import world_of
+from insitu.cuda.arrays import gpu_of
 from insitu.errors import Error
 from insitu.hlo.shape import Array
 
@@ -39,7 +40,7 @@ class Shard:
     def gather(self) -> Any:
         """The whole array. Every rank must call this."""
         if self.sharding.is_fully_replicated:
-            return jax.device_put(self.data)
+            return jax.device_put(np.asarray(self.data) if is_on_gpu(self.data) else self.data)
         devices, places = (
             self.sharding._device_assignment,
             self.sharding.devices_indices_map(self.shape),
@@ -69,7 +70,11 @@ def bits_of(x: Any) -> Array:
 
 
 def from_bits(bits: Any, dtype: Any) -> Any:
-    return jax.random.wrap_key_data(bits, impl=dtype._impl) if _is_key(dtype) else bits
+    return jax.random.wrap_key_data(np.asarray(bits), impl=dtype._impl) if _is_key(dtype) else bits
+
+
+def is_on_gpu(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) and not _is_key(x.dtype) and gpu_of(x) is not None
 
 
 def _is_key(dtype: Any) -> bool:

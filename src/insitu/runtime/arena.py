@@ -7,7 +7,7 @@ moved there if they are dead by then.
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -17,7 +17,7 @@ from insitu.memory import pack
 from insitu.memory.assignment import Assignment
 from insitu.memory.buffers import Buffer, Space
 from insitu.runtime.graph import execution_graph
-from insitu.runtime.thunks import Thunk, WhileThunk
+from insitu.runtime.thunks import Thunk, WhileThunk, walk
 
 ALIGNMENT = 64
 PACKING_EFFORT = 3000  # The search is part of compile time, so it gets about ten milliseconds.
@@ -59,10 +59,11 @@ def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _lifetimes(thunks: list[Thunk]) -> tuple[Lifetimes, list[int]]:
-    """Also gives the time by which each of these thunks has ended."""
+def _lifetimes(thunks: list[Thunk]) -> tuple[Lifetimes, dict[Thunk, int]]:
+    """Also gives the time by which each thunk has ended."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
+    ends: dict[Thunk, int] = {}
     now = -1
 
     def visit(thunk: Thunk) -> set[Buffer]:
@@ -76,33 +77,39 @@ def _lifetimes(thunks: list[Thunk]) -> tuple[Lifetimes, list[int]]:
         if isinstance(thunk, WhileThunk):  # What comes from outside must last for every iteration.
             end = now = now + 1
             last.update((buffer, end) for buffer in inside if first[buffer] <= start)
+        ends[thunk] = now + 1
         return inside
 
-    ends = []
     for thunk in thunks:
         visit(thunk)
-        ends.append(now + 1)
     return {buffer: range(start, last[buffer] + 1) for buffer, start in first.items()}, ends
 
 
 def _outlast_concurrent_thunks(
-    thunks: list[Thunk], lifetimes: Lifetimes, ends: list[int], spare_bytes: int
+    thunks: list[Thunk], lifetimes: Lifetimes, ends: dict[Thunk, int], spare_bytes: int
 ) -> None:
     """Keep the smallest buffers until every thunk that could run beside their users has ended."""
     temporaries = sorted((b for b in lifetimes if b.space is Space.ARENA), key=lambda b: b.size)
     totals = [0, *accumulate(buffer.size for buffer in temporaries)]
     for buffer, offset in zip(temporaries, totals, strict=False):
         buffer.offset = offset  # All apart for now, so that the graph has only the true edges.
-    chosen, graph = set(temporaries[: bisect(totals, spare_bytes) - 1]), execution_graph(thunks)
-    followers = [0] * len(thunks)  # as bit sets
+    chosen = set(temporaries[: bisect(totals, spare_bytes) - 1])
+    for sequence in [thunks, *(inner for thunk in walk(thunks) for inner in thunk.sequences)]:
+        for thunk, last in _last_beside_each(sequence):
+            for buffer in chosen.intersection(use.buffer for use in thunk.buffer_uses()):
+                alive = lifetimes[buffer]
+                lifetimes[buffer] = range(alive.start, max(alive.stop, ends[last]))
+
+
+def _last_beside_each(thunks: list[Thunk]) -> Iterator[tuple[Thunk, Thunk]]:
+    """Each thunk that a later one need not wait for, with the last such one."""
+    graph, followers = execution_graph(thunks), [0] * len(thunks)  # as bit sets
     for n in reversed(range(len(thunks))):
         for earlier in graph[n]:
             followers[earlier] |= followers[n] | 1 << n
         last_beside = (~followers[n] & (1 << len(thunks)) - 1).bit_length() - 1
-        for buffer, _ in thunks[n].buffer_uses() if last_beside > n else ():
-            if buffer in chosen:
-                alive = lifetimes[buffer]
-                lifetimes[buffer] = range(alive.start, max(alive.stop, ends[last_beside]))
+        if last_beside > n:
+            yield thunks[n], thunks[last_beside]
 
 
 @dataclass

@@ -6,7 +6,7 @@ and no library. At run time a `Tracer` captures each call as a graph.
 
 from __future__ import annotations
 
-from insitu.cuda.libraries import convolutions, dots, epilogues, fourier, linear_algebra
+from insitu.cuda.libraries import convolutions, dots, epilogues, fourier, layouts, linear_algebra
 from insitu.cuda.libraries.calls import LibraryCall, library_call
 from insitu.cuda.libraries.tracer import Tracer
 from insitu.hlo import Module
@@ -20,6 +20,7 @@ _RULES = merge_rules(
     dots.RULES,
     epilogues.RULES,
     convolutions.RULES,
+    layouts.RULES,
     fourier.RULES,
     linear_algebra.RULES,
 )

@@ -165,11 +165,8 @@ class _Matmul:
         for n, address in enumerate(addresses):
             # No kernel needs more than 16, and so a move does not change the choice.
             self.prefer(_ALIGNMENT_A + n, c_uint32(min(address & -address, 16)))
-        layouts, best, found = (
-            (self.first, self.second, self.result, self.result),
-            _Heuristic(),
-            c_int(),
-        )
+        layouts = self.first, self.second, self.result, self.result
+        best, found = _Heuristic(), c_int()
         call(
             "cublasLtMatmulAlgoGetHeuristic",
             *(self.operation, *layouts, self.preference, 1, byref(best), byref(found)),

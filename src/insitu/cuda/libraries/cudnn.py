@@ -107,10 +107,8 @@ class Convolution(LibraryCall):
         call, ranked, count = session.bound("cudnn"), (_Performance * _MAX_ALGORITHMS)(), c_int()
         prefix = f"cudnnGetConvolution{self.direction}"
         call(f"{prefix}Algorithm_v7", *descriptors, _MAX_ALGORITHMS, byref(count), ranked)
-        direct, room = (
-            _DIRECT_ALGORITHMS[self.direction],
-            self.workspace_bytes - WORKSPACE_ALIGNMENT,
-        )
+        direct = _DIRECT_ALGORITHMS[self.direction]
+        room = self.workspace_bytes - WORKSPACE_ALIGNMENT
         able = [p for p in ranked[: count.value] if not p.status and p.algorithm in direct]
         if not able:
             raise Error(f"cuDNN has no algorithm for {self!r}")

@@ -136,9 +136,8 @@ class _Solver:
         """A workspace for the routine, and its size in elements."""
         count = c_int()
         self.cusolver(f"{routine}_bufferSize", *arguments, byref(count), *last)
-        return self.session.workspace(
-            *self.rest(at), count.value * self.call.dtype.bytes
-        ), count.value
+        needed = count.value * self.call.dtype.bytes
+        return self.session.workspace(*self.rest(at), needed), count.value
 
     def run(
         self, at: Addresses, routine: str, info: c_void_p, *arguments: Any, last: Sequence[Any] = ()
@@ -223,15 +222,12 @@ class Lu(_OnMatrices):
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
         (a, pivots, info), m, n = at.results, self.rows, self.columns
         if self.is_batched:
-            table, outputs = (
-                solver.table(at, 0, a, self.matrix_bytes),
-                map(c_void_p, (pivots, info)),
-            )
+            table = solver.table(at, 0, a, self.matrix_bytes)
+            outputs = c_void_p(pivots), c_void_p(info)
             return solver.cublas(at, "getrfBatched", n, table, n, *outputs, self.batch)
         for matrix, *rest in self.each((a, self.matrix_bytes), (pivots, 4 * min(m, n)), (info, 4)):
-            solver.cusolver(
-                "getrf", m, n, matrix, m, solver.work(at, "getrf", m, n, matrix, m)[0], *rest
-            )
+            workspace, _ = solver.work(at, "getrf", m, n, matrix, m)
+            solver.cusolver("getrf", m, n, matrix, m, workspace, *rest)
 
 
 @dataclass(frozen=True)

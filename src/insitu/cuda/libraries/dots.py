@@ -67,6 +67,8 @@ def _as_matrices(
     if matrix := _matrix(whole(x), batch, rows, columns):
         return x, matrix
     height, width = (math.prod(x.shape.dims[axis] for axis in axes) for axes in (rows, columns))
+    if any(view.strides[axis] == 1 < view.dims[axis] for axis in rows):  # So rows stay whole.
+        return b.transpose(x, batch + columns + rows), Matrix(0, height * width, height, True)
     return b.transpose(x, batch + rows + columns), Matrix(0, height * width, width, False)
 
 

@@ -89,7 +89,9 @@ class Collective(LibraryCall):
             name, *rest = self._among_all()
             return call(name, c_void_p(at.operands[0]), c_void_p(at.results[0]), *rest)
         size, targets, sources = self._transfers(peers.world.rank)
-        if not sources and self.opcode != _SEND and size:
+        if not size:
+            return
+        if not sources and self.opcode != _SEND:
             peers.device.call("cuMemsetD8Async", at.results[0], 0, size, stream)
         peers.nccl.call("ncclGroupStart")  # Together, so that no send waits for a later receive.
         for name, ranks, arrays in (
