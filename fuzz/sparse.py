@@ -1,7 +1,8 @@
 """Rules that do work on a whole array to change a little of it, which the compiler should see."""
 
-from fuzz.arrays import padded, tamed
-from fuzz.control import MAX_DEPTH, counted, enter
+from fuzz.arrays import combined, padded, tamed
+from fuzz.control import MAX_DEPTH, counted, counted_loop, enter
+from fuzz.scope import Scope
 from fuzz.updates import scattered, set_slice, write
 from insitu.hlo.shape import other_axes
 
@@ -80,6 +81,37 @@ def masked_sum(s, x):
     return write(s, x, total, s.starts(x.shape.dims, sizes))
 
 
+def few_writes(s, x):
+    """A short loop that changes a few elements."""
+    if s.depth >= MAX_DEPTH or s.runs > 30 or not x.shape.rank:
+        return None
+
+    def advance(inner, _, state, __):
+        sizes = [1] * x.shape.rank
+        part = combined(inner, inner.read(state[0], sizes), inner.full(x.shape.with_dims(sizes), 2))
+        return [write(inner, state[0], part, inner.starts(x.shape.dims, sizes))]
+
+    return counted_loop(s, [x], [], s.rng.choice([2, 3]), 0, advance)
+
+
+def around_few_writes(s, x):
+    """The loop runs on a row, on a transpose, or on one side of a select."""
+    whole = x if x.shape.rank == 2 else s.array(x.shape.with_dims([s.rng.choice([3, 4]), 96]))
+    whole = combined(s, whole, s.full(whole.shape, 1))
+    match s.rng.randrange(3):
+        case 0:
+            new = change_row(s, whole, few_writes)
+        case 1:
+            new = few_writes(s, s.transpose(whole, [1, 0]))
+            new = new and s.transpose(new, [1, 0])
+        case _:
+            new, dims = few_writes(s, whole), whole.shape.dims
+            test = s.broadcast(s.mask(dims[:1]), dims, [0])
+            s.offer(s.read(new or whole, [1, 1]))
+            new = new and s.select(test, *s.shuffled([new, whole]))
+    return new if x.shape.rank == 2 else new and s.offer(new) and s.changed(x)
+
+
 def choose_whole(s, x):
     """One predicate chooses between arrays, and perhaps between a body's other results."""
     test, count = s.mask(), len(s.arrays)
@@ -135,7 +167,7 @@ def restack(s, x):
     return s.concatenate([s.reshape(row, (1, *row.shape.dims)) for row in rows], 0)
 
 
-def change_row(s, x):
+def change_row(s, x, change=Scope.changed):
     """x.at[i].set(f(x[i])), which JAX drops if i is out of range."""
     if x.shape.rank < 2:
         return None
@@ -143,7 +175,7 @@ def change_row(s, x):
     starts = s.starts(x.shape.dims, sizes)
     row, fits = s.dynamic_slice(x, starts, sizes), s.mask()
     part = s.reshape(row, sizes[1:])
-    new = s.reshape(set_slice(s, part) if s.chance(0.4) else s.changed(part), sizes)
+    new = s.reshape(change(s, part) or part, sizes)
     return write(s, x, s.select(fits, new, row) if s.chance(0.5) else new, starts)
 
 
@@ -172,5 +204,6 @@ def add_inner_sum(s, x):
 
 SPARSE = {
     **{masked_write: 3, add_terms: 3, split_and_join: 1, propose: 2},
-    **{restack: 1, change_row: 3, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
+    **{restack: 1, change_row: 2, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
+    **{few_writes: 1, around_few_writes: 3},
 }
