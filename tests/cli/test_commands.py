@@ -128,7 +128,7 @@ def test_a_script_runs_on_insitu_with_its_arguments_and_status(capsys):
 def test_explain_reports_on_each_function_of_a_script(capsys):
     assert main(["explain", "script.py", "--html", "page.html"]) == 3
     out = capsys.readouterr().out
-    assert "\nbump: 1 copy" in out and "helper.py:3" in out
+    assert "\nbump, called at script.py:11: 1 copy" in out and "helper.py:3" in out
     assert "helper.py:3" in Path("page.html").read_text()
 
 
@@ -154,7 +154,7 @@ def test_a_script_may_configure_jax_before_importing_it():
         "print(jax.lax.fori_loop(0, 99, lambda _, x: x + 1, jax.numpy.zeros(1)).dtype)"
     )
     lines = python("-m", "insitu", "explain", "wide.py").stdout.splitlines()
-    assert lines[0] == "float64" and lines[-1].startswith("scan: No copies")
+    assert lines[0] == "float64" and lines[-1].startswith("scan, called at wide.py:3: No copies")
 
 
 def test_help_imports_nothing_heavy():

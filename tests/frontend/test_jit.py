@@ -212,6 +212,19 @@ def test_jitting_a_function_again_does_not_compile_again(compiled):
     assert len(compiled) == 1
 
 
+def test_a_method_of_one_object_compiles_once(compiled):
+    class Model:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def apply(self, x):
+            return x * self.scale
+
+    one, other = Model(2), Model(3)
+    fns = [insitu.jit(model.apply) for model in (one, one, other)]
+    assert [fn(1) for fn in fns] == [2, 2, 3] and len(compiled) == 2
+
+
 def test_an_executable_is_freed_with_its_function(compiled):
     fn = insitu.jit(lambda x: x * 3)
     fn(X), fn(X)
@@ -274,6 +287,15 @@ def test_enabled_takes_over_functions_that_were_jitted_before(compiled):
         assert len(compiled) == 3
     assert_like(earlier(X[:5]), smooth(X[:5]))
     assert len(compiled) == 3
+
+
+def test_enabled_blocks_may_end_in_any_order(compiled):
+    first, second = insitu.enabled(), insitu.enabled()
+    first.__enter__(), second.__enter__()
+    for block in (first, second):
+        block.__exit__(None, None, None)
+        jax.jit(lambda x: x * 2)(X)
+        assert len(compiled) == 1
 
 
 def test_a_loop_outside_any_jit_is_not_traced_to_insitu_s_own_lines(compiled):

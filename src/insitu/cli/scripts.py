@@ -24,7 +24,9 @@ def run_script(path: Path, arguments: list[str], reports: list[tuple[str, Report
         from insitu.frontend import lowering, scripts
 
         if reports is not None:
-            lowering.LISTENERS.append(lambda x: reports.append((x.name, x.executable.report)))
+            lowering.LISTENERS.append(
+                lambda x: reports.append((x.name + _caller_in(path), x.executable.report))
+            )
         stack.enter_context(scripts.enabled())
 
     sys.argv = [str(path), *arguments]
@@ -38,6 +40,14 @@ def run_script(path: Path, arguments: list[str], reports: list[tuple[str, Report
         print(exit.code, file=sys.stderr)
         return 1
     return 0
+
+
+def _caller_in(script: Path) -> str:
+    """Names such as `scan` and `<lambda>` say little without the line that led to the compile."""
+    lines = (
+        n for frame, n in traceback.walk_stack(None) if frame.f_code.co_filename == str(script)
+    )
+    return next((f", called at {script.name}:{line}" for line in lines), "")
 
 
 def load_script(path: Path, name: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import types
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -34,8 +34,16 @@ Function = Callable[..., Any]
 _MODES = {"allow": "", "error": "strict"}
 _ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 
+
+class _Jits(NamedTuple):
+    outer: Any
+    inner: Any  # the marked one
+    sharded: Sharded
+
+
 # For each live function, by id, what has been made of it: `jit(f)(x)` in a loop compiles once.
-_made: dict[int, list[tuple[tuple[str, dict[str, Any]], Any]]] = {}
+_made: dict[int, list[tuple[tuple[str, dict[str, Any]], _Jits]]] = {}
+_methods: weakref.WeakValueDictionary[tuple[int, int], Function] = weakref.WeakValueDictionary()
 
 
 def jit(fn: Function | None = None, /, *, copies: str = "allow", **options: Any) -> Any:
@@ -54,13 +62,13 @@ class Jitted:
 
     def __init__(self, fn: Function, mode: str, options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fn)
-        self._fn, self._mode, self._options = fn, mode, options
-        self._call = _shared_jit(fn, mode, options)
-        self._guarded = with_own_failures(self._call)
+        self._fn, self._mode, self._options = _first_equal(fn), mode, options
+        self._jits = _shared_jits(self._fn, mode, options)
+        self._guarded = with_own_failures(self._jits.outer)
         if is_launched():
             abort_on_uncaught_errors()
             enclosing.install()
-            self._guarded = functools.partial(self._call.sharded.call, self._guarded)
+            self._guarded = functools.partial(self._jits.sharded.call, self._guarded)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -72,50 +80,55 @@ class Jitted:
         return f"<insitu.jit of {self._fn!r}>"
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call.trace(*args, **kwargs)
+        return self._jits.outer.trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call.lower(*args, **kwargs)
+        return self._jits.outer.lower(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call.eval_shape(*args, **kwargs)
+        return self._jits.outer.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        self._call.clear_cache()
-        self._call.inner.clear_cache()
+        self._jits.outer.clear_cache()
+        self._jits.inner.clear_cache()
 
     def _cache_size(self) -> int:
         """Private in JAX, but it is how projects test that nothing compiles twice."""
-        return int(self._call._cache_size())
+        return int(self._jits.outer._cache_size())
 
 
-def _shared_jit(fn: Function, mode: str, options: dict[str, Any]) -> Any:
+def _first_equal(fn: Function) -> Function:
+    """Each `model.step` is a new object, but JAX takes equal ones for one function."""
+    if not isinstance(fn, types.MethodType):
+        return fn
+    return _methods.setdefault((id(fn.__self__), id(fn.__func__)), fn)
+
+
+def _shared_jits(fn: Function, mode: str, options: dict[str, Any]) -> _Jits:
     if not callable(fn):
         raise TypeError(f"Expected a callable value, got {fn!r}")
     if id(fn) not in _made:
         weakref.finalize(fn, _made.pop, id(fn), None).atexit = False
     made = _made.setdefault(id(fn), [])
-    for key, jitted in made:
+    for key, jits in made:
         if key == (mode, options):
-            return jitted
+            return jits
+    jits = _new_jits(fn, mode, **options)
+    made.append(((mode, options), jits))
+    return jits
+
+
+def _new_jits(fn: Function, mode: str, /, collective_matmul: str = "auto", **options: Any) -> _Jits:
     lowering.install()
     forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
-    collective_matmul = check_mode(options.get("collective_matmul", "auto"))
-    mark = lowering.marked(name, mode, collective_matmul)
+    mark = lowering.marked(name, mode, check_mode(collective_matmul))
     inner_options = {key: options[key] for key in _ARGUMENT_OPTIONS if key in options}
     inner = jax.jit(_stand_in(fn, weak, mark), **inner_options)
-    outer_options = {key: value for key, value in options.items() if key != "collective_matmul"}
-    jitted = jax.jit(_stand_in(fn, inner, name), **outer_options)
-    whole_options: dict[str, Any] = outer_options | {"keep_unused": True}
-    jitted.sharded = Sharded(  # type: ignore[attr-defined]
-        jax.jit(_stand_in(fn, weak, lowering.SHARDED), **whole_options),
-        mode,
-        collective_matmul,
-    )
-    jitted.inner = inner  # type: ignore[attr-defined]
-    made.append(((mode, options), jitted))
-    return jitted
+    outer = jax.jit(_stand_in(fn, inner, name), **options)
+    options["keep_unused"] = True
+    whole = jax.jit(_stand_in(fn, weak, lowering.SHARDED), **options)
+    return _Jits(outer, inner, Sharded(whole, mode, collective_matmul))
 
 
 def _name_of(fn: Any) -> str:
@@ -142,7 +155,7 @@ def explain(fn: Function, /, *args: Any, **kwargs: Any) -> Report:
     jitted = _in_mode(fn, "")
     program: RankProgram | None = None
     if jax.device_count() > 1:  # Finding out whether it is sharded takes a lowering of its own.
-        program = jitted._call.sharded.program_for(args, kwargs)[0]
+        program = jitted._jits.sharded.program_for(args, kwargs)[0]
     return (program.executable if program else _executable(jitted.lower(*args, **kwargs))).report
 
 

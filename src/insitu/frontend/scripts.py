@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -19,21 +20,28 @@ from insitu.frontend.failures import raise_if_stopped
 
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 _LOOPS = ("while", "scan")
+_open_blocks, _lock = 0, threading.Lock()
 
 
 @contextmanager
 def enabled() -> Iterator[None]:
     """Run on insitu what JAX would compile with XLA, in every thread, until the block ends."""
-    switch = _install()
-    before = switch.get_global()
-    switch.set_global(True)
+    _count_blocks(1)
     try:
         yield
     except Exception as error:
         raise_if_stopped(error)
         raise
     finally:
-        switch.set_global(before)
+        _count_blocks(-1)
+
+
+def _count_blocks(change: int) -> None:
+    """Blocks in different threads may end in any order."""
+    global _open_blocks
+    with _lock:
+        _install().set_global(_open_blocks + change > 0)
+        _open_blocks += change
 
 
 @once
