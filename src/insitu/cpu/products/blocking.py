@@ -21,6 +21,7 @@ FREE_SCRATCH_BYTES = 128 * 1024  # or else no larger than this.
 MAX_BLOCK_COLUMNS = 2048
 PACKED_TILES = 4  # of a, packed together so that whole cache lines are used
 INSTRUCTIONS_PER_CYCLE = 1.5
+BYTES_PER_CYCLE = 16  # from the second cache, which sets the pace of a matrix times a vector
 STRAGGLING = 0.1  # of a unit, that the last thread is expected to be late by
 
 
@@ -109,6 +110,8 @@ def choose_blocking(
 ) -> Blocking:
     is_direct = may_be_direct and t.column.out <= 1
     passes, depth, step = _cut_depth(t, is_direct)
+    b_bytes = volume(t.outer) * volume(t.depth) * t.column.size * t.dtype.bytes
+    cycles = max(cycles, b_bytes / BYTES_PER_CYCLE)
     threads = max(1, min(threads, int(cycles * INSTRUCTIONS_PER_CYCLE // MIN_TASK_COST)))
     room, size = _room(t, threads), t.dtype.bytes
     holds_sums = not is_direct and (bool(passes) or step < depth[0].size)
@@ -140,7 +143,9 @@ def _room(t: Tiling, threads: int) -> int:
 
 
 def _cut_depth(t: Tiling, is_direct: bool) -> tuple[Axes, Axes, int]:
-    most = STREAMED_DEPTH if t.is_streamed else MAX_DEPTH * 4 // max(t.dtype.bytes, 4)
+    most = MAX_DEPTH * 4 // max(t.dtype.bytes, 4)
+    if t.is_streamed:  # Each pass loads and stores the sums, which a tall tile feels more.
+        most = STREAMED_DEPTH * min(t.height, 2)
     if t.along_depth:
         most *= 16
     elif volume(t.depth) <= most * (1.5 if is_direct else 2):  # A second pass has its price.

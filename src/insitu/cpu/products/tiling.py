@@ -18,12 +18,14 @@ from insitu.hlo import DType
 L1_BYTES, PAGE_BYTES = 32 * 1024, 4096
 MAX_TILE_ROWS = 8  # Rows a power of two apart compete for the eight ways of the cache.
 MAX_TILE_VECTORS = 8
+MAX_CACHED_PAGES = 64  # of which the second cache holds the same line
 MIN_REUSE_FOR_PACKING = 4  # tiles that read the same data
 MIN_LARGE_STEPS, MIN_HOT_STEPS = 8000, 100_000
 MAX_WASTE = 0.035
 VARIANT_PRICE = 0.04  # the share of the cycles that is worth one kernel less to compile
 MIN_STREAMED_BYTES = 1024  # of a row; shorter ones are close enough to be one stream
 CALL_CYCLES = 12
+EVICTION_PRICE = 1.3
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,13 @@ class Tiling:
         size = volume(self.depth) * self.column.size * self.dtype.bytes
         is_wide = self.column.size * self.dtype.bytes > MIN_STREAMED_BYTES
         return not (self.along_depth or self.packs_b) and is_wide and size > 8 * L1_BYTES
+
+    @property
+    def a_evicts_itself(self) -> bool:
+        """Whether each step of the depth falls in the same few sets of the caches."""
+        step = abs(self.depth[-1].a) * self.dtype.bytes
+        is_deep = step > 0 and self.depth[-1].size > MAX_CACHED_PAGES
+        return is_deep and step % (PAGE_BYTES // 2) == 0 and not self.packs_a
 
     @property
     def packs_a(self) -> bool:
@@ -194,5 +203,7 @@ def _tile_cycles(t: Tiling, height: int, width: int, target: Target) -> float:
     step += 0.5 * (target.vector_bytes > 32)  # Loads of whole lines want a large tile to hide them.
     if t.row.a * t.dtype.bytes % PAGE_BYTES == 0 and height > MAX_TILE_ROWS - 2:
         step *= 1.1  # The rows fill one set of the cache, so b evicts them.
+    if t.a_evicts_itself:
+        step *= EVICTION_PRICE
     # Among equals, the fewer loads the better, and those of b come from further away.
     return steps * (step + 0.14 * across + 0.02 * height) + finish + CALL_CYCLES
