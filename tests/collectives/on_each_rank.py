@@ -75,11 +75,10 @@ def check_cuda():
 
     backend = CudaBackend(simulated_device())
     for name, hlo in {**PROGRAMS, "a windowed product": RING_PRODUCT}.items():
-        if "send(" not in hlo:
-            everyone = [random_arguments(hlo, seed) for seed in range(world.size)]
-            want = interpret_on_ranks(parse(hlo), everyone)[world.rank]
-            assert_same(compile_source(hlo, backend)(*everyone[world.rank]), want)
-            passed(name)
+        everyone = [random_arguments(hlo, seed) for seed in range(world.size)]
+        want = interpret_on_ranks(parse(hlo), everyone)[world.rank]
+        assert_same(compile_source(hlo, backend)(*everyone[world.rank]), want)
+        passed(name)
 
 
 @cache

@@ -23,8 +23,7 @@ ENTRY e {
 
 def test_four_ranks_match_the_interpreter_and_jax_on_mpi_and_on_simulated_nccl(start):
     job = start(SCRIPT, "hlo", "cuda", "jax", ranks=4)
-    on_cuda = [name for name, hlo in HLO_PROGRAMS.items() if "send(" not in hlo]
-    names = [*HLO_PROGRAMS, *on_cuda, "a windowed product", *JAX_PROGRAMS]
+    names = [*HLO_PROGRAMS, *HLO_PROGRAMS, "a windowed product", *JAX_PROGRAMS]
     assert job.stdout.splitlines() == [f"passed {name}" for name in names], job.stderr
 
 

@@ -27,16 +27,12 @@ def run_on_ranks(options: Namespace, run: Callable[[Namespace], int]) -> int:
         raise Error(f"-n must be 1 or more, not {count}")
     if count > 1 and is_launched():
         return _as_rank(options, run)
-    if (
-        options.file.suffix != ".py"
-        and (wanted := grid_of(read_module(options.file)).size) != count
-    ):
+    wanted = count if options.file.suffix == ".py" else grid_of(read_module(options.file)).size
+    if wanted != count:
         raise Error(f"{options.file} is for {wanted} devices, so it cannot run with -n {count}")
-    return (
-        launch(count, [sys.executable, "-m", "insitu", *options.words])
-        if count > 1
-        else run(options)
-    )
+    if count == 1:
+        return run(options)
+    return launch(count, [sys.executable, "-m", "insitu", *options.words])
 
 
 def _as_rank(options: Namespace, run: Callable[[Namespace], int]) -> int:

@@ -91,10 +91,8 @@ class Calls:
             self.copy(target, source, shape.bytes)
             self.call("Ibcast", target, *self.amount(shape.bytes), 0, *ending)
         else:
-            name, amount = (
-                "Iallgather" if opcode == "all-gather" else "Ialltoall",
-                self.amount(block),
-            )
+            name = "Iallgather" if opcode == "all-gather" else "Ialltoall"
+            amount = self.amount(block)
             self.call(name, source, *amount, target, *amount, *ending)
 
     def finish(self) -> None:

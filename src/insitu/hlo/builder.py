@@ -103,6 +103,20 @@ class Builder:
     def dynamic_slice(self, x: Instruction, starts: Values, sizes: Iterable[int]) -> Instruction:
         return self.op("dynamic-slice", x, *starts, dynamic_slice_sizes=tuple(sizes))
 
+    def take(self, x: Instruction, places: Instruction) -> Instruction:
+        """`x[places]`, with each place clamped to the first axis."""
+        rank, row = places.shape.rank, x.shape.dims[1:]
+        return self.op(
+            "gather",
+            x,
+            places,
+            offset_dims=tuple(range(rank, rank + len(row))),
+            collapsed_slice_dims=(0,),
+            start_index_map=(0,),
+            index_vector_dim=rank,
+            slice_sizes=(1, *row),
+        )
+
     def concatenate(self, parts: Values, axis: int) -> Instruction:
         return self.op("concatenate", *parts, dimensions=(axis,))
 

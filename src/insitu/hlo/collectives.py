@@ -25,6 +25,7 @@ TRANSFERS = ("send", "recv")
 POSTED = ("post-send", "post-recv", "await-send", "await-recv")  # what passes turn transfers into
 TO_LOCAL, TO_GLOBAL = "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"  # of a shard_map
 REQUEST = array_shape(U64, (1,))
+SEVERAL_DEVICES = "hand a function for several devices to insitu.jit, in a script on several ranks"
 
 _STATED_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d,{} ]*?\}\}|\{\})')
 _MESH = re.compile(r"sdy\.mesh<\[([^\]]*)\]")

@@ -1,4 +1,4 @@
-"""The attributes of gather, scatter, dot and conditional, in the form that their users need."""
+"""The attributes of gather, scatter, folds and conditional, in the form that their users need."""
 
 from __future__ import annotations
 
@@ -72,6 +72,12 @@ def windows_of(inst: Instruction) -> Windows:
     return Windows(*numbers)
 
 
+def fold_operands(inst: Instruction) -> tuple[list[Instruction], list[Instruction]]:
+    """A reduction's inputs, and its initial values."""
+    count = len(inst.operands) // 2
+    return inst.operands[:count], inst.operands[count:]
+
+
 def scatter_operands(inst: Instruction) -> tuple[list[Instruction], Instruction, list[Instruction]]:
     """A scatter's targets, its indices and its updates."""
     count = len(inst.operands) // 2
@@ -93,6 +99,15 @@ def dot_sides(inst: Instruction) -> tuple[DotSide, DotSide]:
         return DotSide(batch, summed, other_axes(operand.shape.rank, batch, summed))
 
     return side("lhs", inst.operands[0]), side("rhs", inst.operands[1])
+
+
+def group_size_axes(inst: Instruction) -> Dims:
+    """The left operand's axes along which a `ragged-dot` has separate lists of group sizes."""
+    if inst.operands[2].shape.rank == 1:
+        return ()
+    (ragged,), left = inst.attrs["lhs_ragged_dims"], dot_sides(inst)[0]
+    axes = left.batch + (left.contracting if ragged in left.contracting else left.free)
+    return axes[: axes.index(ragged)]
 
 
 def branches_of(inst: Instruction) -> tuple[Computation, ...]:

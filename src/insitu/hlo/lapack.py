@@ -111,16 +111,13 @@ class LapackCall:
             case "orgqr":
                 return m >= n >= s["r"]
             case "ormqr":
-                return s["a"] == (m if self.numbers["left"] else n) and s["r"] <= min(
-                    s["a"], s["w"]
-                )
+                order = m if self.numbers["left"] else n
+                return s["a"] == order and s["r"] <= min(order, s["w"])
             case "trsm":
                 return s["a"] == (m if self.letters["side"] == "L" else n)
             case "gesdd" | "gesvd":
-                given = s["u"], s["v"]
-                return {"A": (m, n), "S": (s["k"], s["k"]), "N": given}[
-                    self.letters["mode"]
-                ] == given
+                mode, vectors = self.letters["mode"], (s["u"], s["v"])
+                return mode == "N" or vectors == ((m, n) if mode == "A" else (s["k"], s["k"]))
             case "gehrd" if n and not 1 <= self.numbers["low"] <= self.numbers["high"] <= n:
                 return False
         return s.get("p", max(n - 1, 0)) == max(n - 1, 0)
@@ -132,10 +129,7 @@ def _match_shapes(
     is_transposed, is_complex = TRANSPOSED in inst.attrs, dtype.kind == "complex"
     results = (is_complex and signature.complex_results) or signature.results
     patterns = f"{signature.operands} {results}".split()
-    shapes: list[Shape] = [
-        *(x.shape for x in inst.operands),
-        *(inst.shape.elements or [inst.shape]),
-    ]
+    shapes = [*(x.shape for x in inst.operands), *(inst.shape.elements or [inst.shape])]
     if (len(inst.operands), len(shapes)) != (len(signature.operands.split()), len(patterns)):
         raise HloError(inst, "has the wrong number of operands or results for this LAPACK routine")
     # LAPACK itself packs complex eigenvectors into a real matrix.

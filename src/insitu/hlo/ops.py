@@ -92,7 +92,7 @@ def _empty(*names: str) -> dict[str, Any]:
 
 
 _FUNCTIONS = """
-    exponential exponential-minus-one exp2 log log-plus-one log2 logistic cbrt erf
+    exponential exponential-minus-one exp2 log log-plus-one log2 logistic cbrt
     sine cosine tan tanh sinh cosh asin acos asinh acosh atanh
 """
 _ONE, _TWO = exactly(1), exactly(2)
@@ -178,6 +178,7 @@ OPS: dict[str, Op] = {
     "remainder": elementwise(2, (*INTEGER, "float"), cost=FUNCTION_COST),
     "power": elementwise(2, NUMBER, cost=2 * FUNCTION_COST),
     "atan2": elementwise(2, INEXACT, cost=FUNCTION_COST),
+    "erf": elementwise(1, ["float"], cost=FUNCTION_COST),
     "lgamma": elementwise(1, ["float"], cost=2 * FUNCTION_COST),
     "mulhi": elementwise(2, INTEGER, commutative=True),
     "fma": elementwise(3, INEXACT),

@@ -130,6 +130,9 @@ class Shape:
     def with_dtype(self, dtype: DType) -> Shape:
         return array_shape(dtype, self.dims)
 
+    def resized(self, axis: int, size: int) -> Shape:
+        return self.with_dims((*self.dims[:axis], size, *self.dims[axis + 1 :]))
+
     def without_axis(self, axis: int) -> Shape:
         return self.with_dims(self.dims[:axis] + self.dims[axis + 1 :])
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from insitu.hlo import Instruction
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_sides, group_size_axes
 from insitu.hlo.shape import Array, other_axes
 from insitu.reference.elementwise import ELEMENTWISE
 from insitu.reference.folds import FOLDS, Combine, accumulator_type
+from insitu.reference.movement import spread
 
 
 def _batch_norm(inst: Instruction, *operands: Array) -> list[Array]:
@@ -50,9 +51,11 @@ def _ragged_dot(inst: Instruction, lhs: Array, rhs: Array, sizes: Array) -> list
     is_stacked = axis in left.contracting
     result = np.zeros(inst.shape.dims, accumulator_type(inst.shape.dtype))
     one = replace(inst, shape=inst.shape.with_dims(inst.shape.dims[is_stacked:]))
-    rows = np.expand_dims(np.arange(lhs.shape[axis]), other_axes(lhs.ndim, [axis]))
-    for group, end in enumerate(np.cumsum(sizes.astype(np.int64))):
-        part = np.where((end - int(sizes[group]) <= rows) & (rows < end), lhs, np.zeros_like(lhs))
+    rows, end = spread(np.arange(lhs.shape[axis]), (axis,), lhs.shape), np.zeros((), np.int64)
+    for group in range(sizes.shape[-1]):
+        size = spread(sizes[..., group].astype(np.int64), group_size_axes(inst), lhs.shape)
+        start, end = end, end + size
+        part = np.where((start <= rows) & (rows < end), lhs, np.zeros_like(lhs))
         weights = rhs if is_stacked else rhs.take([group], inst.attrs["rhs_group_dims"][0])
         result[group if is_stacked else ...] += FOLDS["dot"](one, part, weights)[0]
     return [result.astype(inst.shape.dtype.numpy)]

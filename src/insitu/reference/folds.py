@@ -14,7 +14,7 @@ import numpy as np
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides, windows_of
 from insitu.hlo.shape import Array, other_axes
-from insitu.reference.movement import window_starts
+from insitu.reference.movement import clamped_box, window_starts
 
 Combine = Callable[..., list[Array]]
 
@@ -43,10 +43,7 @@ def _scatter(inst: Instruction, combine: Combine, *operands: Array) -> list[Arra
     for subscript, start in window_starts(w, operands[count]):
         spans = zip(start, sizes, results[0].shape, strict=True)
         if all(0 <= low <= limit - size for low, size, limit in spans):
-            box: Any = (
-                *(slice(low, low + size) for low, size in zip(start, sizes, strict=True)),
-                ...,
-            )
+            box: Any = (*clamped_box(results[0].shape, start, sizes), ...)
             windows = [update[subscript].reshape(sizes) for update in updates]
             combined = combine(*(result[box].copy() for result in results), *windows)
             for result, window in zip(results, combined, strict=True):
@@ -66,9 +63,8 @@ def _dot(inst: Instruction, lhs: Array, rhs: Array) -> list[Array]:
         return x.transpose([axis for group in groups for axis in group]).reshape(dims).astype(wide)
 
     left, right = dot_sides(inst)
-    product = matrices(lhs, left.batch, left.free, left.contracting) @ matrices(
-        rhs, right.batch, right.contracting, right.free
-    )
+    rows = matrices(lhs, left.batch, left.free, left.contracting)
+    product = rows @ matrices(rhs, right.batch, right.contracting, right.free)
     return [product.reshape(inst.shape.dims).astype(dtype.numpy)]
 
 

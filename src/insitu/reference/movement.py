@@ -15,7 +15,7 @@ from insitu.hlo.shape import Array, Dims
 Box = tuple[slice, ...]
 
 
-def _spread(x: Array, axes: Dims, dims: Dims) -> Array:
+def spread(x: Array, axes: Dims, dims: Dims) -> Array:
     ordered = x.transpose(np.argsort(axes))
     return np.broadcast_to(
         ordered.reshape([n if a in axes else 1 for a, n in enumerate(dims)]), dims
@@ -24,7 +24,7 @@ def _spread(x: Array, axes: Dims, dims: Dims) -> Array:
 
 def _iota(inst: Instruction) -> Array:
     axis, shape = inst.attrs["iota_dimension"], inst.shape
-    return _spread(np.arange(shape.dims[axis]).astype(shape.dtype.numpy), (axis,), shape.dims)
+    return spread(np.arange(shape.dims[axis]).astype(shape.dtype.numpy), (axis,), shape.dims)
 
 
 def pad(x: Array, filler: Array, padding: Sequence[Padding]) -> Array:
@@ -40,14 +40,14 @@ def pad(x: Array, filler: Array, padding: Sequence[Padding]) -> Array:
     return x
 
 
-def _clamped_box(dims: Dims, starts: Sequence[Any], sizes: Dims) -> Box:
+def clamped_box(dims: Dims, starts: Sequence[Any], sizes: Dims) -> Box:
     lows = (max(0, min(int(s), n - size)) for s, n, size in zip(starts, dims, sizes, strict=True))
     return tuple(slice(low, low + size) for low, size in zip(lows, sizes, strict=True))
 
 
 def _dynamic_update_slice(_: Instruction, x: Array, update: Array, *starts: Array) -> Array:
     result = x.copy()
-    result[_clamped_box(x.shape, starts, update.shape)] = update
+    result[clamped_box(x.shape, starts, update.shape)] = update
     return result
 
 
@@ -67,7 +67,7 @@ def window_starts(w: Windows, indices: Array) -> Iterator[tuple[tuple[Any, ...],
 def _gather(inst: Instruction, x: Array, indices: Array) -> Array:
     result = np.empty(inst.shape.dims, x.dtype)
     for subscript, start in window_starts(windows_of(inst), indices) if result.size else ():
-        window = x[_clamped_box(x.shape, start, inst.attrs["slice_sizes"])]
+        window = x[clamped_box(x.shape, start, inst.attrs["slice_sizes"])]
         result[subscript] = window.reshape(result[subscript].shape)
     return result
 
@@ -81,14 +81,14 @@ def _bitcast(inst: Instruction, x: Array) -> Array:
 MOVEMENT: dict[str, Callable[..., Any]] = {
     "iota": _iota,
     "bitcast": _bitcast,
-    "broadcast": lambda inst, x: _spread(x, inst.attrs["dimensions"], inst.shape.dims),
+    "broadcast": lambda inst, x: spread(x, inst.attrs["dimensions"], inst.shape.dims),
     "reshape": lambda inst, x: x.reshape(inst.shape.dims),
     "transpose": lambda inst, x: x.transpose(inst.attrs["dimensions"]),
     "reverse": lambda inst, x: np.flip(x, inst.attrs["dimensions"]),
     "slice": lambda inst, x: x[tuple(slice(*r) for r in inst.attrs["slice"])],
     "concatenate": lambda inst, *xs: np.concatenate(xs, inst.attrs["dimensions"][0]),
     "pad": lambda inst, x, filler: pad(x, filler, inst.attrs["padding"]),
-    "dynamic-slice": lambda inst, x, *starts: x[_clamped_box(x.shape, starts, inst.shape.dims)],
+    "dynamic-slice": lambda inst, x, *starts: x[clamped_box(x.shape, starts, inst.shape.dims)],
     "dynamic-update-slice": _dynamic_update_slice,
     "gather": _gather,
 }

@@ -74,9 +74,7 @@ def _convolution(inst: Instruction, lhs: Array, rhs: Array) -> list[Array]:
     images = np.stack(np.split(flat, groups, 0 if inst.attrs["batch_group_count"] > 1 else 1), 1)
     total = np.zeros((batch, groups, outputs // groups, math.prod(counts)), wide)
     for tap, places in _taps(lhs.shape[2:], window, tuple(counts)):
-        weights = np.moveaxis(rhs, (0, 1), (-2, -1))[tap].reshape(
-            groups, outputs // groups, rhs.shape[1]
-        )
+        weights = rhs[:, :, *tap].reshape(groups, outputs // groups, rhs.shape[1])
         total += weights @ _take(images, places.ravel())
     result = total.reshape(batch, outputs, *counts).transpose(np.argsort(labels.out))
     return [result.astype(inst.shape.dtype.numpy)]

@@ -17,7 +17,7 @@ import numpy as np
 
 from insitu.errors import Error
 from insitu.hlo import Builder, Module, parse
-from insitu.hlo.infer.checks import SEVERAL_DEVICES
+from insitu.hlo.collectives import SEVERAL_DEVICES
 from insitu.hlo.shape import DTYPE_OF_NUMPY, array_shape
 
 _CONVERTER = Path(__file__).with_name("converter.py")

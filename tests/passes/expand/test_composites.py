@@ -34,6 +34,13 @@ PROGRAMS = {
       w = f32[6,5] parameter(1)
       y = f32[3,4,5] ragged-dot(x, w, sizes), lhs_contracting_dims={{1}},
         rhs_contracting_dims={{0}}, lhs_ragged_dims={{1}} }}""",
+    "ragged rows with sizes for each of a batch": """main {
+      sizes = s32[2,3] constant({{1,2,3}, {4,0,1}})
+      x = f32[6,2,4] parameter(0)
+      w = f32[2,3,4,5] parameter(1)
+      y = f32[2,6,5] ragged-dot(x, w, sizes), lhs_batch_dims={1}, rhs_batch_dims={0},
+        lhs_contracting_dims={2}, rhs_contracting_dims={2}, lhs_ragged_dims={0}, rhs_group_dims={1}
+    }""",
     "scan": """
     step {
       row = f32[90] parameter(0)

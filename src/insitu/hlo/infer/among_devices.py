@@ -23,14 +23,10 @@ def collective(inst: Instruction) -> Shape:
         require(inst, len(axes) == 1 and 0 <= axes[0] < min(ranks), "needs one valid dimension")
         if inst.opcode != "all-to-all":
             pairs = zip(shapes, declared, strict=True)
-            shapes = [_resized(x, axes[0], result.dims[axes[0]]) for x, result in pairs]
+            shapes = [x.resized(axes[0], result.dims[axes[0]]) for x, result in pairs]
     elif inst.opcode == "all-to-all":
         require(inst, len(set(shapes)) == 1, "its operands must have one shape")
     return tuple_shape(shapes) if inst.shape.is_tuple else shapes[0]
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return shape.with_dims(size if n == axis else old for n, old in enumerate(shape.dims))
 
 
 def ragged(inst: Instruction) -> Shape:

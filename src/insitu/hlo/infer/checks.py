@@ -5,17 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from insitu.hlo.ir import Computation, HloError, Instruction
-from insitu.hlo.shape import (
-    PRED,
-    Dims,
-    Shape,
-    tuple_shape,
-)
+from insitu.hlo.shape import PRED, Dims, Shape, tuple_shape
 
 Rule = Callable[[Instruction], Shape]
-
-
-SEVERAL_DEVICES = "hand a function for several devices to insitu.jit, in a script on several ranks"
 
 
 def require(inst: Instruction, holds: object, message: str) -> None:

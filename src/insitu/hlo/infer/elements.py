@@ -14,13 +14,7 @@ from insitu.hlo.infer.checks import (
     shapes_of,
 )
 from insitu.hlo.ir import HloError, Instruction
-from insitu.hlo.shape import (
-    DTYPES,
-    PRED,
-    DType,
-    Shape,
-    array_shape,
-)
+from insitu.hlo.shape import DTYPES, PRED, DType, Shape, array_shape
 
 DIRECTIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from insitu.hlo.attributes import WindowDim
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_sides, fold_operands, group_size_axes
 from insitu.hlo.infer.checks import (
     check_axes,
     check_call,
@@ -19,19 +19,11 @@ from insitu.hlo.infer.checks import (
     shapes_of,
 )
 from insitu.hlo.ir import HloError, Instruction
-from insitu.hlo.shape import (
-    PRED,
-    Dims,
-    Shape,
-    array_shape,
-    other_axes,
-    tuple_shape,
-)
+from insitu.hlo.shape import PRED, Dims, Shape, array_shape, other_axes, tuple_shape
 
 
 def _reduced_operands(inst: Instruction) -> list[Instruction]:
-    count = len(inst.operands) // 2
-    inputs, initial = inst.operands[:count], inst.operands[count:]
+    inputs, initial = fold_operands(inst)
     same_dims(inst, inputs)
     check_equal(inst, "initial values", shapes_of(initial), [i.shape.with_dims(()) for i in inputs])
     check_combiner(inst, inst.attrs["to_apply"], inputs)
@@ -123,14 +115,16 @@ def batch_norm(inst: Instruction) -> Shape:
 
 def ragged_dot(inst: Instruction) -> Shape:
     lhs, rhs, sizes = shapes_of(inst.operands)
-    is_list = sizes.rank == 1 and sizes.size and sizes.dtype.is_integer
-    require(inst, is_list, "insitu needs the group sizes as one list of integers")
+    is_list = sizes.rank and sizes.dims[-1] and sizes.dtype.is_integer
+    require(inst, is_list, "the group sizes must be lists of integers")
     whole = dot(replace(inst, operands=inst.operands[:2]))
     axis, (left, right) = one_axis(inst, lhs.rank, "lhs_ragged_dims"), dot_sides(inst)
+    *batch, groups = sizes.dims
+    check_equal(inst, "the batch of sizes", batch, [lhs.dims[a] for a in group_size_axes(inst)])
     if axis not in left.free:
         check_equal(inst, "rhs_group_dims", inst.attrs["rhs_group_dims"], ())
-        return whole if axis in left.batch else whole.with_dims((sizes.size, *whole.dims))
+        return whole if axis in left.batch else whole.with_dims((groups, *whole.dims))
     group = one_axis(inst, rhs.rank, "rhs_group_dims")
     require(inst, group in right.free, "the group dimension cannot be a batch or be contracted")
-    check_equal(inst, "the number of groups", rhs.dims[group], sizes.size)
+    check_equal(inst, "the number of groups", rhs.dims[group], groups)
     return whole.without_axis(len(left.batch + left.free) + right.free.index(group))

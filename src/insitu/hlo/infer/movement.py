@@ -11,16 +11,14 @@ from insitu.hlo.infer.checks import (
     check_combiner,
     check_equal,
     declared_array,
+    one_axis,
     one_or_tuple,
     require,
     same_dims,
     shapes_of,
 )
 from insitu.hlo.ir import HloError, Instruction
-from insitu.hlo.shape import (
-    Dims,
-    Shape,
-)
+from insitu.hlo.shape import Dims, Shape
 
 
 def broadcast(inst: Instruction) -> Shape:
@@ -62,15 +60,12 @@ def static_slice(inst: Instruction) -> Shape:
 
 
 def concatenate(inst: Instruction) -> Shape:
-    first, axes = inst.operands[0].shape, inst.attrs["dimensions"]
-    check_equal(inst, "the number of dimensions", len(axes), 1)
-    check_axes(inst, axes, first.rank)
-    before, after = first.dims[: axes[0]], first.dims[axes[0] + 1 :]
+    first = inst.operands[0].shape
+    axis = one_axis(inst, first.rank)
     for shape in shapes_of(inst.operands):
         check_equal(inst, "an operand's rank", shape.rank, first.rank)
-        expected = first.with_dims((*before, shape.dims[axes[0]], *after))
-        check_equal(inst, "an operand", shape, expected)
-    return first.with_dims((*before, sum(o.shape.dims[axes[0]] for o in inst.operands), *after))
+        check_equal(inst, "an operand", shape, first.resized(axis, shape.dims[axis]))
+    return first.resized(axis, sum(x.shape.dims[axis] for x in inst.operands))
 
 
 def pad(inst: Instruction) -> Shape:
@@ -134,11 +129,8 @@ def _windowed_dims(inst: Instruction, w: Windows, indices: Shape, window_dims: D
 
 
 def gather(inst: Instruction) -> Shape:
-    (operand, indices), w, sizes = (
-        shapes_of(inst.operands),
-        windows_of(inst),
-        inst.attrs["slice_sizes"],
-    )
+    operand, indices = shapes_of(inst.operands)
+    w, sizes = windows_of(inst), inst.attrs["slice_sizes"]
     _check_window_fits(inst, sizes, operand)
     dims = _windowed_dims(inst, w, indices, tuple(sizes[axis] for axis in w.spanned_axes))
     require(inst, 0 in dims or w.sizes(dims) == sizes, "a collapsed slice size must be 1")

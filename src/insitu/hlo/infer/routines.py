@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from insitu.hlo.infer.checks import (
-    check_axes,
     check_call,
     check_equal,
     declared_array,
+    one_axis,
     one_or_tuple,
     require,
     same_dims,
@@ -16,20 +16,11 @@ from insitu.hlo.infer.checks import (
     shapes_of,
 )
 from insitu.hlo.ir import Instruction
-from insitu.hlo.shape import (
-    DTYPES,
-    PRED,
-    S32,
-    Shape,
-    array_shape,
-    tuple_shape,
-)
+from insitu.hlo.shape import DTYPES, PRED, S32, Shape, array_shape, tuple_shape
 
 
 def sort(inst: Instruction) -> Shape:
-    axes = inst.attrs["dimensions"]
-    check_equal(inst, "the number of dimensions", len(axes), 1)
-    check_axes(inst, axes, len(same_dims(inst, inst.operands)))
+    one_axis(inst, len(same_dims(inst, inst.operands)))
     pairs = [operand.shape.with_dims(()) for operand in inst.operands for _ in range(2)]
     result = check_call(inst, inst.attrs["to_apply"], pairs)
     check_equal(inst, "the comparison's result", result, array_shape(PRED))
@@ -45,11 +36,8 @@ def top_k(inst: Instruction) -> Shape:
 
 
 def fft(inst: Instruction) -> Shape:
-    operand, kind, lengths = (
-        inst.operands[0].shape,
-        inst.attrs["fft_type"],
-        inst.attrs["fft_length"],
-    )
+    operand = inst.operands[0].shape
+    kind, lengths = inst.attrs["fft_type"], inst.attrs["fft_length"]
     require(inst, kind in ("FFT", "IFFT", "RFFT", "IRFFT"), f"unknown fft_type {kind}")
     require(inst, 1 <= len(lengths) <= min(3, operand.rank), "fft_length needs 1 to 3 dimensions")
     require(inst, operand.dtype.real.name in ("f32", "f64"), f"is not defined for {operand.dtype}")

@@ -13,15 +13,7 @@ from insitu.hlo.infer.checks import (
     shapes_of,
 )
 from insitu.hlo.ir import HloError, Instruction
-from insitu.hlo.shape import (
-    PRED,
-    S32,
-    TOKEN,
-    U32,
-    Shape,
-    array_shape,
-    tuple_shape,
-)
+from insitu.hlo.shape import PRED, S32, TOKEN, U32, Shape, array_shape, tuple_shape
 
 
 def declared(inst: Instruction) -> Shape:
@@ -59,9 +51,7 @@ def scan(inst: Instruction) -> Shape:
     check_equal(inst, "the next carries", results[len(rows) :], carries)
     require(inst, all(x.dtype.bits and x.rank >= axis for x in rows), "cannot stack its outputs")
     outputs = [x.with_dims((*x.dims[:axis], length, *x.dims[axis:])) for x in rows]
-    return (
-        tuple_shape(outputs + carries) if inst.shape.is_tuple else one_or_tuple(outputs + carries)
-    )
+    return (tuple_shape if inst.shape.is_tuple else one_or_tuple)(outputs + carries)
 
 
 def device_number(inst: Instruction) -> Shape:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from insitu.hlo import Builder, Instruction
+from insitu.hlo.builder import Values
 from insitu.hlo.shape import Dims
-
-Values = Sequence[Instruction]
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Cut:
         whole = self._unfolded(x.shape.dims, axis, self.count)
         starts = self._starts(b, len(whole), axis, number)
         window = b.dynamic_slice(b.reshape(x, whole), starts, self._unfolded(x.shape.dims, axis, 1))
-        return b.reshape(window, _with(x.shape.dims, axis, self.outer * self.inner))
+        return b.reshape(window, x.shape.resized(axis, self.outer * self.inner).dims)
 
     def put(
         self, b: Builder, x: Instruction, window: Instruction, axis: int, number: Instruction
@@ -96,7 +94,3 @@ class Cut:
     def _starts(self, b: Builder, rank: int, axis: int, number: Instruction) -> list[Instruction]:
         start = b.op("multiply", number, b.index(self.inner))
         return [start if n == axis + (self.outer > 1) else b.index(0) for n in range(rank)]
-
-
-def _with(dims: Dims, axis: int, size: int) -> Dims:
-    return (*dims[:axis], size, *dims[axis + 1 :])

@@ -9,10 +9,11 @@ dimension as it stands would pair the wrong blocks when that dimension is contra
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from insitu.errors import Error
 from insitu.hlo import Builder, Computation, Instruction, Module
+from insitu.hlo.builder import Values
 from insitu.hlo.collectives import PERMUTE, grid_of, places_in
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import Dims
@@ -24,7 +25,6 @@ from insitu.passes.collectives.reductions import is_sum
 MODES = ("auto", "on", "off")
 MAX_EXCHANGE_WINDOWS = 8
 
-Values = Sequence[Instruction]
 Step = Callable[[Builder, Values, Values, Instruction], Values]  # state, invariants, trip
 
 

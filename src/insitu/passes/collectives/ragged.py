@@ -17,16 +17,7 @@ def exchange_ragged(b: Builder, inst: Instruction, groups: Groups) -> Instructio
     height, *row = x.shape.dims
     everyone = b.reshape(gather(b, b.reshape(x, (1, height, *row)), groups), (size * height, *row))
     sources = _source_rows(b, inst, groups)
-    found = b.op(
-        "gather",
-        everyone,
-        sources.inst,
-        offset_dims=tuple(range(1, x.shape.rank)),
-        collapsed_slice_dims=(0,),
-        start_index_map=(0,),
-        index_vector_dim=1,
-        slice_sizes=(1, *row),
-    )
+    found = b.take(everyone, sources.inst)
     return b.select(b.broadcast((sources >= 0).inst, output.shape.dims, [0]), found, output)
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from insitu.hlo import HloError, Instruction
-from insitu.hlo.infer.checks import SEVERAL_DEVICES
+from insitu.hlo.collectives import SEVERAL_DEVICES, TO_GLOBAL, TO_LOCAL
 from insitu.passes.rewrite import Rewriter, Rules
 
 _IDENTITIES = (
     *("Sharding", "LayoutConstraint", "MoveToHost", "MoveToDevice", "annotate_device_placement"),
-    *("xla.sdy.FuncResultSharding", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape"),
+    *("xla.sdy.FuncResultSharding", TO_LOCAL, TO_GLOBAL),
     *("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.PropagationBarrier"),
 )
 

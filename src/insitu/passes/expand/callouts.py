@@ -30,7 +30,7 @@ def follow_layouts(b: Rewriter, inst: Instruction) -> Instruction | None:
         reorder(result, [storage_order(declared).index(axis) for axis in range(declared.rank)])
         for result, declared in zip(b.elements(call), callout.results, strict=True)
     ]
-    return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
+    return b.result(inst, results)
 
 
 RULES: Rules = {"custom-call": [follow_layouts]}

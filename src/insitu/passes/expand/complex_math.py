@@ -134,9 +134,8 @@ def _log1p(z: Complex) -> Complex:
 
 def _sqrt(z: Complex) -> Complex:
     larger, rest = _larger_part(z)
-    big = larger.apply("sqrt") * ((abs(z.re) / larger + (rest + 1).apply("sqrt")) * 0.5).apply(
-        "sqrt"
-    )
+    mean = (abs(z.re) / larger + (rest + 1).apply("sqrt")) * 0.5  # of |re| and |z|, over `larger`
+    big = larger.apply("sqrt") * mean.apply("sqrt")
     big = z.is_infinite().select(math.inf, z.is_zero().select(0, big))
     small = _is_infinite(z.im).select(math.inf, z.is_zero().select(0, abs(z.im) / big * 0.5))
     is_left = z.re < 0

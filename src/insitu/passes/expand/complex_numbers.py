@@ -21,6 +21,7 @@ from insitu.passes.expand.terms import Term
 
 Parts = Sequence[Instruction]  # a real array, the two parts of a complex one, or those of a tuple
 _INTERLEAVED = ("custom-call", "infeed", "outfeed", *AMONG_DEVICES)
+_COPYING = (Kind.MOVEMENT, Kind.LOOKUP, Kind.UPDATE)
 
 
 def split_complex(module: Module) -> None:
@@ -48,7 +49,7 @@ def _part_shapes(shapes: Iterable[Shape]) -> list[Shape]:
 
 
 def _is_linear(combiner: Computation) -> bool:
-    """Whether it only adds or chooses its two parameters, so that the parts do not meet."""
+    """Whether it only adds or subtracts its two parameters, so that the parts do not meet."""
     opcodes = {inst.opcode for inst in combiner.instructions}
     return len(combiner.parameters) == 2 and opcodes <= {"parameter", "add", "subtract"}
 
@@ -70,9 +71,9 @@ class _Splitter:
 
     def whole(self, old: Instruction) -> Instruction:
         parts = tuple(self.parts[old])
-        return (
-            parts[0] if len(parts) == 1 else self.wholes.get(parts) or self.b.op("complex", *parts)
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return self.wholes.get(parts) or self.b.op("complex", *parts)
 
     def flat(self, operands: Iterable[Instruction]) -> list[Instruction]:
         return [part for operand in operands for part in self.parts[operand]]
@@ -130,10 +131,8 @@ class _Splitter:
             return self.arithmetic(inst)
         shapes = _part_shapes(leaf for _, leaf in inst.shape.leaves())
         shape = tuple_shape(shapes) if inst.shape.is_tuple or len(shapes) > 1 else shapes[0]
-        operands = self.flat(inst.operands)
-        return b.elements(
-            b.add(Instruction(opcode, shape, operands, attrs, inst.name, inst.origin))
-        )
+        split = Instruction(opcode, shape, self.flat(inst.operands), attrs, inst.name, inst.origin)
+        return b.elements(b.add(split))
 
     def updates_interleaved_array(self, inst: Instruction) -> bool:
         """Splitting such an array would be a copy of it."""
@@ -157,9 +156,7 @@ class _Splitter:
         if opcode == "iota":
             shape = _part_shapes([inst.shape])[0]
             return [b.iota(shape, inst.attrs["iota_dimension"]), b.full(shape, 0)]
-        if opcode in ("select", "undefined") or kind_of(inst) in (Kind.MOVEMENT, Kind.LOOKUP):
-            return self.each_part(inst)
-        if kind_of(inst) is Kind.UPDATE:
+        if opcode in ("select", "undefined") or kind_of(inst) in _COPYING:
             return self.each_part(inst)
         if opcode in ("dot", "convolution"):
             return self.product(inst)

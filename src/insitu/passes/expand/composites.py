@@ -3,80 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
-from insitu.hlo import Builder, Instruction, Shape
+from insitu.hlo import Builder, Instruction
 from insitu.hlo.attributes import WindowDim
 from insitu.hlo.builder import build
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_sides, group_size_axes
 from insitu.hlo.shape import F32, F64, S32, S64, Dims, array_shape, other_axes
 from insitu.passes.expand.terms import Term
-from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rules
-
-Arrays = Sequence[Instruction]
-
-
-def _along_axis(
-    b: Builder,
-    inputs: Arrays,
-    carries: Arrays,
-    outputs: Sequence[Shape],
-    step: Callable[[Builder, Arrays], Arrays],
-    axis: int = 0,
-    is_reverse: bool = False,
-) -> Arrays:
-    """A loop in which `step` takes slices of the inputs, then carries, and gives the same."""
-    length, count = inputs[0].shape.dims[axis], len(outputs)
-    if not length:
-        return [*(b.full(shape, 0) for shape in outputs), *carries]
-    kept = 1 + count + len(carries)
-
-    def body(b: Builder, state: Arrays) -> Arrays:
-        counter = Term(b, state[0])
-        at = counter.like(length - 1) - counter if is_reverse else counter
-
-        def place(x: Instruction) -> tuple[Arrays, Dims]:
-            starts = [at.inst if n == axis else at.like(0).inst for n in range(x.shape.rank)]
-            return starts, (*x.shape.dims[:axis], 1, *x.shape.dims[axis + 1 :])
-
-        rows = [
-            b.reshape(b.dynamic_slice(x, *place(x)), x.shape.without_axis(axis).dims)
-            for x in state[kept:]
-        ]
-        results = step(b, [*rows, *state[1 + count : kept]])
-        written = [
-            b.op("dynamic-update-slice", whole, b.reshape(row, place(whole)[1]), *place(whole)[0])
-            for whole, row in zip(state[1:], results[:count], strict=False)
-        ]
-        return [(counter + 1).inst, *written, *results[count:]]
-
-    first = [b.full(b.index(length).shape, 0), *(b.full(shape, 0) for shape in outputs), *carries]
-    return b.loop(first, inputs, lambda b, state: (Term(b, state[0]) < length).inst, body)[1:]
-
-
-def scan(b: Rewriter, inst: Instruction) -> Instruction:
-    attrs, shapes = inst.attrs, [leaf for _, leaf in inst.shape.leaves()]
-    split, outputs = len(inst.operands) - attrs["num_carries"], len(shapes) - attrs["num_carries"]
-    results = _along_axis(
-        b,
-        inst.operands[:split],
-        inst.operands[split:],
-        shapes[:outputs],
-        lambda b, xs: b.elements(b.inline(attrs["to_apply"], xs)),
-        attrs["dimensions"][0],
-        attrs["is_reverse"],
-    )
-    return b.result(inst, results)
-
-
-def map_elements(b: Rewriter, inst: Instruction) -> Instruction:
-    function, flat = inst.attrs["to_apply"], inst.shape.with_dims([inst.shape.size])
-    if is_scalar_code(function):
-        return map_scalars(b, function, inst.operands)[0]
-    inputs = [b.reshape(x, flat.dims) for x in inst.operands]
-    (result,) = _along_axis(b, inputs, [], [flat], lambda b, xs: [b.inline(function, xs)])
-    return b.reshape(result, inst.shape.dims)
 
 
 class _Features:
@@ -146,16 +80,17 @@ def stochastic_convert(b: Rewriter, inst: Instruction) -> Instruction:
 def ragged_dot(b: Rewriter, inst: Instruction) -> Instruction:
     """The left operand once for each group, with zeros outside that group."""
     (lhs, rhs, sizes), (left, right) = inst.operands, dot_sides(inst)
-    (axis,), groups = inst.attrs["lhs_ragged_dims"], sizes.shape.size
+    (axis,), groups = inst.attrs["lhs_ragged_dims"], sizes.shape.dims[-1]
     if axis in left.batch:
         return _dot(b, inst, lhs, rhs, left.contracting, right.contracting)
     scalar, sizes = array_shape(S64), b.convert(sizes, S64)
     add = build([scalar, scalar], lambda b, xs: b.op("add", *xs), "add", b.origin)
-    window = (WindowDim(groups, 1, groups - 1),)
+    window = (*[WindowDim(1)] * (sizes.shape.rank - 1), WindowDim(groups, 1, groups - 1))
     ends = b.op("reduce-window", sizes, b.full(scalar, 0), window=window, to_apply=add)
     rank, dims = lhs.shape.rank, (*lhs.shape.dims, groups)
     rows = Term(b, b.iota(array_shape(S64, dims), axis))
-    end, size = (Term(b, b.broadcast(x, dims, [rank])) for x in (ends, sizes))
+    axes = (*group_size_axes(inst), rank)
+    end, size = (Term(b, b.broadcast(x, dims, axes)) for x in (ends, sizes))
     copies = Term(b, b.broadcast(lhs, dims, range(rank)))
     masked = ((rows < end) & (rows >= end - size)).select(copies, 0).inst
     if axis in left.free:
@@ -179,8 +114,6 @@ def dimension_size(b: Rewriter, inst: Instruction) -> Instruction:
 
 
 RULES: Rules = {
-    "scan": [scan],
-    "map": [map_elements],
     "batch-norm-inference": [batch_norm_inference],
     "batch-norm-training": [batch_norm_training],
     "batch-norm-grad": [batch_norm_grad],

@@ -13,12 +13,13 @@ from typing import NamedTuple
 from insitu.analysis.registers import is_small
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.attributes import Padding, WindowDim
+from insitu.hlo.builder import Values
+from insitu.hlo.indexing import fold_operands
 from insitu.passes.expand.windows import starts_neutral
 from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rule, Rules, rewrite
 
 BLOCK = 16
-Arrays = Sequence[Instruction]
 
 
 class _Run(NamedTuple):
@@ -53,14 +54,9 @@ def _run_of(inst: Instruction) -> _Run | None:
     return next((run for run in runs if run.window(dims) == inst.attrs["window"]), None)
 
 
-def _halves(inst: Instruction) -> tuple[Arrays, Arrays]:
-    count = len(inst.operands) // 2
-    return inst.operands[:count], inst.operands[count:]
-
-
 def _in_registers(b: Rewriter, inst: Instruction) -> Instruction | None:
     """Doubling the distance each round keeps the chain of dependent operations short."""
-    run, (xs, initial), combine = _run_of(inst), _halves(inst), inst.attrs["to_apply"]
+    run, (xs, initial), combine = _run_of(inst), fold_operands(inst), inst.attrs["to_apply"]
     if not run or not is_small(inst.shape):
         return None
     dims = xs[0].shape.dims
@@ -84,7 +80,7 @@ def _as_cumulate(b: Rewriter, inst: Instruction) -> Instruction | None:
 
 def _in_blocks(b: Rewriter, inst: Instruction) -> Instruction | None:
     """A running total within each block, to which that of the blocks before it is added."""
-    run, (xs, initial), combine = _run_of(inst), _halves(inst), inst.attrs["to_apply"]
+    run, (xs, initial), combine = _run_of(inst), fold_operands(inst), inst.attrs["to_apply"]
     dims = xs[0].shape.dims
     if not run or dims[run.axis] <= BLOCK or not starts_neutral(inst):
         return None
@@ -92,7 +88,7 @@ def _in_blocks(b: Rewriter, inst: Instruction) -> Instruction | None:
     count, outer = -(-size // BLOCK), math.prod(dims[: run.axis])
     across, within = _Run(1, run.is_reverse), _Run(2, run.is_reverse)
 
-    def totals(along: _Run, arrays: Arrays) -> list[Instruction]:
+    def totals(along: _Run, arrays: Values) -> list[Instruction]:
         window = along.window(arrays[0].shape.dims)
         return b.elements(b.op("reduce-window", *arrays, *initial, window=window, to_apply=combine))
 

@@ -21,6 +21,12 @@ from insitu.passes.expand.terms import Term
 from insitu.passes.rewrite import Rewriter, Rules
 
 
+def _scalars(b: Builder, state: Instruction) -> list[Term]:
+    return [
+        Term(b, b.reshape(b.slice_axis(state, 0, n, n + 1), ())) for n in range(state.shape.size)
+    ]
+
+
 def _words(x: Term) -> list[Term]:
     return [x.convert(U32), (x >> 32).convert(U32)]
 
@@ -68,9 +74,8 @@ def _threefry_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Te
     key, start = state[:2]
     dims, is_wide = shape.dims or (1,), shape.dtype.bits == 64
     axis = paired_axis(dims)
-    count = (
-        shape.size if is_wide else math.prod(dims[:axis] + dims[axis + 1 :]) * -(-dims[axis] // 2)
-    )
+    pairs = math.prod(dims[:axis] + dims[axis + 1 :]) * -(-dims[axis] // 2)
+    count = shape.size if is_wide else pairs
     words = _threefry(_words(key.spread((count,))), _words(_counters(start, count)))
     bits = _joined(*words).inst if is_wide else _interleave(b, words, dims, axis)
     return [key, start + count, *state[2:]], bits
@@ -91,9 +96,7 @@ def _philox_bits(b: Builder, state: list[Term], shape: Shape) -> tuple[list[Term
 
 def bit_generator(b: Rewriter, inst: Instruction) -> Instruction:
     (given,), shape = inst.operands, inst.shape.elements[1]
-    state = [
-        Term(b, b.reshape(b.slice_axis(given, 0, n, n + 1), ())) for n in range(given.shape.size)
-    ]
+    state = _scalars(b, given)
     generate = _threefry_bits if inst.attrs["algorithm"] == "rng_three_fry" else _philox_bits
     state, bits = generate(b, state, shape)
     typed = Term(b, b.reshape(bits, shape.dims)).convert(DTYPES[f"u{shape.dtype.bits}"])
@@ -104,7 +107,7 @@ def bit_generator(b: Rewriter, inst: Instruction) -> Instruction:
 def _draw(b: Builder, shape: Shape) -> Term:
     """Fresh bits. The state that they come from persists from one call to the next."""
     counter = b.op("rng-get-and-update-state", shape=array_shape(U64, (2,)), delta=shape.size)
-    state = [Term(b, b.reshape(b.slice_axis(counter, 0, n, n + 1), ())) for n in (0, 1)]
+    state = _scalars(b, counter)
     bits = _philox_bits(b, [state[0].like(0), *state], shape)[1]
     return Term(b, b.reshape(bits, shape.dims))
 
@@ -120,11 +123,8 @@ def rng(b: Rewriter, inst: Instruction) -> Instruction:
     first, second = (Term(b, x).spread(shape.dims) for x in inst.operands)
     if not dtype.is_float:
         span = second.convert(U64) - first.convert(U64)
-        return (
-            (first.convert(U64) + _draw(b, span.inst.shape).apply("mulhi", span))
-            .convert(dtype)
-            .inst
-        )
+        offset = _draw(b, span.inst.shape).apply("mulhi", span)
+        return (first.convert(U64) + offset).convert(dtype).inst
     wide = shape if dtype is F64 else shape.with_dtype(F32)
     x, y = first.convert(wide.dtype), second.convert(wide.dtype)
     digits = ml_dtypes.finfo(wide.dtype.numpy).nmant

@@ -1,7 +1,7 @@
 """Makes the function of a reduction, a scatter or a sort into elementwise operations on scalars.
 
 Kernels apply such a function in every lane. So each branch becomes a `select`, and each small
-array becomes its elements.
+array becomes its elements. A function with more in it, such as a loop, is left to `stepwise`.
 """
 
 from __future__ import annotations
@@ -17,11 +17,16 @@ from insitu.analysis.registers import is_small
 from insitu.hlo import Builder, Computation, HloError, Instruction, Kind, kind_of
 from insitu.hlo.builder import build
 from insitu.hlo.shape import Array, other_axes
+from insitu.passes.expand import stepwise
 from insitu.passes.patterns import is_scalar_code
 from insitu.passes.rewrite import Rewriter, Rules
 
 # An array is a NumPy array of the scalar instructions that give its elements.
 Arrays = Sequence[Array]
+
+
+class _CannotUnroll(Exception):
+    """Its argument is the instruction that is in the way."""
 
 
 def _held(scalars: Sequence[Instruction], dims: Sequence[int] = ()) -> Array:
@@ -43,7 +48,7 @@ def _call(b: Builder, computation: Computation, arguments: Arrays) -> Arrays:
 def _elements(b: Builder, inst: Instruction, given: Arrays) -> Arrays:
     kind, dims = kind_of(inst), inst.shape.dims
     if not is_small(inst.shape):
-        raise HloError(inst, "is too large to compute for each element of an array")
+        raise _CannotUnroll(inst)
     if inst.opcode == "tuple":
         return given
     if inst.opcode in ("constant", "iota"):
@@ -57,7 +62,7 @@ def _elements(b: Builder, inst: Instruction, given: Arrays) -> Arrays:
         return _every_branch(b, inst, given[0].item(), given[1:])
     if inst.opcode == "reduce":
         return _reduce(b, inst, given)
-    raise HloError(inst, "is not supported in the function of a reduction, a scatter or a sort")
+    raise _CannotUnroll(inst)
 
 
 def _every_branch(b: Builder, inst: Instruction, selector: Instruction, given: Arrays) -> Arrays:
@@ -97,13 +102,20 @@ def _on_scalars(function: Computation) -> Computation:
 
 
 def make_elementwise(b: Rewriter, inst: Instruction) -> Instruction | None:
-    replaced = {
-        key: _on_scalars(value)
-        for key, value in inst.attrs.items()
-        if isinstance(value, Computation) and not is_scalar_code(value)
-    }
+    try:
+        replaced = {
+            key: _on_scalars(value)
+            for key, value in inst.attrs.items()
+            if isinstance(value, Computation) and not is_scalar_code(value)
+        }
+    except _CannotUnroll as obstacle:
+        if inst.opcode == "sort":
+            raise HloError(obstacle.args[0], "is not supported in a sort's comparison") from None
+        fold = stepwise.FOLDS.get(inst.opcode)  # A select-and-scatter becomes two of these.
+        return b.result(inst, fold(b, inst)) if fold else None
     return b.amended(inst, inst.operands, **replaced) if replaced else None
 
 
-_CALLERS = ("reduce", "reduce-window", "select-and-scatter", "scatter", "sort")
-RULES: Rules = {name: [make_elementwise] for name in _CALLERS}
+RULES: Rules = {
+    name: [make_elementwise] for name in (*stepwise.FOLDS, "select-and-scatter", "sort")
+}

@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from insitu.analysis.registers import is_small
-from insitu.hlo import Builder, Instruction
+from insitu.hlo import Instruction
 from insitu.hlo.attributes import Range
-from insitu.hlo.builder import Values, build
+from insitu.hlo.builder import build
 from insitu.hlo.shape import S32, array_shape
 from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rules
@@ -20,24 +20,14 @@ MAX_SELECTED = 1024
 INSERTIONS_PER_SORTED_ELEMENT = 32  # Selecting k takes some k * k steps.
 
 
-def _result(b: Builder, inst: Instruction, parts: Values) -> Instruction:
-    return b.op("tuple", *parts) if inst.shape.is_tuple else parts[0]
-
-
 def sort_along_last_axis(b: Rewriter, inst: Instruction) -> Instruction | None:
     (axis,), order = inst.attrs["dimensions"], list(range(inst.operands[0].shape.rank))
     if axis == order[-1]:
         return None
     order[axis], order[-1] = order[-1], axis
     operands = [b.transpose(x, order) for x in inst.operands]
-    result = b.op(
-        "sort",
-        *operands,
-        dimensions=(len(order) - 1,),
-        to_apply=inst.attrs["to_apply"],
-        is_stable=True,
-    )
-    return _result(b, inst, [b.transpose(x, order) for x in b.elements(result)])
+    result = b.amended(inst, operands, dimensions=(len(order) - 1,), is_stable=True)
+    return b.result(inst, [b.transpose(x, order) for x in b.elements(result)])
 
 
 def _is_tiny(x: Instruction) -> bool:
@@ -48,7 +38,7 @@ def sorting_network(b: Rewriter, inst: Instruction) -> Instruction | None:
     """Odd-even transposition, which is stable because only neighbours trade places."""
     comparator, (*batch, length) = inst.attrs["to_apply"], inst.operands[0].shape.dims
     if length == 1:
-        return _result(b, inst, inst.operands)
+        return b.result(inst, inst.operands)
     if not _is_tiny(inst.operands[0]) or not is_scalar_code(comparator):
         return None
     axis, rows, arrays = len(batch), [Range(0, size) for size in batch], list(inst.operands)
@@ -69,7 +59,7 @@ def sorting_network(b: Rewriter, inst: Instruction) -> Instruction | None:
             parts[:0] = [b.slice_axis(x, axis, 0, first)] if first else []
             parts += [b.slice_axis(x, axis, stop, length)] if stop < length else []
             arrays[n] = b.concatenate(parts, axis)
-    return _result(b, inst, arrays)
+    return b.result(inst, arrays)
 
 
 def is_selected(x: Instruction, k: int) -> bool:

@@ -14,11 +14,10 @@ def _is_valid(inst: Instruction) -> bool:
     (entries, starts, columns, dense), result = (x.shape for x in inst.operands), inst.shape
     has_types = entries.dtype is dense.dtype is result.dtype and result.dtype.bits >= 8
     has_indices = all(x.dtype.is_integer and x.dtype.bits >= 8 for x in (starts, columns))
-    has_rows = starts.dims == (result.dims[0] + 1,) and entries.dims == columns.dims == (
-        entries.size,
-    )
+    has_entries = entries.rank == 1 and entries.dims == columns.dims
+    has_rows = starts.dims == (result.dims[0] + 1,)
     has_width = dense.rank == result.rank and dense.dims[1:] == result.dims[1:]
-    return has_types and has_indices and has_rows and has_width
+    return has_types and has_indices and has_entries and has_rows and has_width
 
 
 def sparse_product(b: Rewriter, inst: Instruction) -> Instruction | None:

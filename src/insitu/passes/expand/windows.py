@@ -12,7 +12,7 @@ from insitu.hlo.attributes import Padding, WindowDim
 from insitu.hlo.builder import build
 from insitu.hlo.shape import S32, S64, Dims, array_shape
 from insitu.passes.expand.terms import Term
-from insitu.passes.patterns import map_scalars, real_axes, splat_value
+from insitu.passes.patterns import is_scalar_code, map_scalars, real_axes, splat_value
 from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_OVERLAPPING_WINDOWS = 16
@@ -69,7 +69,8 @@ def select_and_scatter(b: Rewriter, inst: Instruction) -> Instruction:
     choose = _chooser(inst.attrs["select"], initial.shape, none.shape)
     found = b.op("reduce-window", x, positions, initial, none, window=window, to_apply=choose)
     chosen, overlaps = b.elements(found)[1], [-(-w.size // w.stride) for w in window]
-    if math.prod(overlaps) > MAX_OVERLAPPING_WINDOWS or not _spreads_in_vectors(window, x.shape):
+    is_vectorised = is_scalar_code(combine) and _spreads_in_vectors(window, x.shape)
+    if math.prod(overlaps) > MAX_OVERLAPPING_WINDOWS or not is_vectorised:
         return _scatter_flat(b, result, chosen, source, combine)
     # Each element asks the few windows that cover it whether they chose it.
     for shift in product(*(reversed(range(count)) for count in overlaps)):

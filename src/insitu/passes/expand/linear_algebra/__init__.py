@@ -53,20 +53,23 @@ def lapack_call(b: Rewriter, inst: Instruction) -> Instruction | None:
     call, operands = LapackCall.of(inst), inst.operands
     if call is None or call.is_transposed:
         return None
-    is_tiny = max(operands[0].shape.dims[-2:]) <= MAX_INLINE_ORDER and call.dtype.is_float
     if not (operands[0].shape.size and call.sizes["n"] and call.sizes.get("m", 1)):
         results = _of_nothing(b, inst, call)
     elif call.routine == "gtsv":
         results = tridiagonal.solve(b, *operands)
-    elif not (
-        is_tiny and call.routine in inline.ROUTINES and all(is_small(x.shape) for x in operands)
-    ):
+    elif not _is_inlined(call, operands):
         return None
     elif call.letters.get("side") == "R":
         return solve_from_the_left(b, call, *operands)
     else:
         results = inline.ROUTINES[call.routine](b, call, *operands)
-    return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
+    return b.result(inst, results)
+
+
+def _is_inlined(call: LapackCall, operands: Values) -> bool:
+    is_tiny = max(operands[0].shape.dims[-2:]) <= MAX_INLINE_ORDER
+    has_code = call.routine in inline.ROUTINES and call.dtype.is_float
+    return has_code and is_tiny and all(is_small(x.shape) for x in operands)
 
 
 def _of_nothing(b: Builder, inst: Instruction, call: LapackCall) -> Values:

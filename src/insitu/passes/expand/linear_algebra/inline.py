@@ -52,10 +52,8 @@ def _lu(b: Builder, _: LapackCall, given: Instruction) -> Values:
         choices.append(choice + (n + 1))
         pivots.append(pivot := row.column(n))
         if rest.dims[ROWS]:
-            factors, columns = (
-                rest.column(n) / pivot.unless(pivot.equals(0), 1),
-                rest.counter(COLUMNS),
-            )
+            factors = rest.column(n) / pivot.unless(pivot.equals(0), 1)
+            columns = rest.counter(COLUMNS)
             rest = (rest - factors * row).where(columns > n, factors.where(columns.equals(n), rest))
     is_fine = Matrix.joined(pivots, ROWS).equals(0).apply("not")
     factors = Matrix.joined([*rows, rest], ROWS)

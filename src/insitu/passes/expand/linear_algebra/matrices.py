@@ -85,11 +85,9 @@ class Matrix:
         return Matrix(self.b, self.b.broadcast(squeezed, whole, axes))
 
     def like(self, other: Operand) -> Matrix:
-        return (
-            other
-            if isinstance(other, Matrix)
-            else Matrix(self.b, self.b.full(self.inst.shape, other))
-        )
+        if isinstance(other, Matrix):
+            return other
+        return Matrix(self.b, self.b.full(self.inst.shape, other))
 
     def apply(self, opcode: str, *others: Operand, **attrs: str) -> Matrix:
         operands = [self, *map(self.like, others)]

@@ -1,4 +1,4 @@
-"""The derivative of lgamma, which JAX leaves to a custom call, as elementwise operations."""
+"""JAX leaves lgamma and digamma to custom calls. As elementwise operations they fuse."""
 
 from __future__ import annotations
 
@@ -48,10 +48,17 @@ def _of_positive(x: Term) -> Term:
     return logarithm + from_root(bounded) * (stepped + inverse * (0.5 / start)) - tail
 
 
+def _calls(inst: Instruction, target: str) -> bool:
+    is_unary = [operand.shape for operand in inst.operands] == [inst.shape]
+    return inst.attrs["custom_call_target"] == target and is_unary and inst.shape.dtype.is_float
+
+
+def inline_lgamma(b: Rewriter, inst: Instruction) -> Instruction | None:
+    return b.op("lgamma", *inst.operands) if _calls(inst, "cpu_lgamma_ffi") else None
+
+
 def inline_digamma(b: Rewriter, inst: Instruction) -> Instruction | None:
-    if inst.attrs["custom_call_target"] != "cpu_digamma_ffi" or not inst.shape.dtype.is_float:
-        return None
-    if [operand.shape for operand in inst.operands] != [inst.shape]:
+    if not _calls(inst, "cpu_digamma_ffi"):
         return None
     x = Term(b, inst.operands[0]).convert(F64 if inst.shape.dtype is F64 else F32)
     is_negative, fraction = x < 0, x - x.apply("round-nearest-even")
@@ -61,4 +68,4 @@ def inline_digamma(b: Rewriter, inst: Instruction) -> Instruction | None:
     return x.equals(0).select(x.like(-1) / x, result).convert(inst.shape.dtype).inst
 
 
-RULES: Rules = {"custom-call": [inline_digamma]}
+RULES: Rules = {"custom-call": [inline_lgamma, inline_digamma]}
