@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from insitu.hlo import Computation, Instruction
+from insitu.hlo.ops import WITH_BODIES
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Progression:
 
 
 def has_bodies(inst: Instruction) -> bool:
-    return inst.opcode in ("loop", "case")
+    return inst.opcode in WITH_BODIES
 
 
 def passed_operands(control: Instruction) -> list[Instruction]:

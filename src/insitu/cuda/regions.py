@@ -22,7 +22,7 @@ from insitu.cuda.lanes import InLanes, WarpRegisters, runs_of
 from insitu.cuda.tasks import Task, serial_task
 from insitu.cuda.threads import WARP, Team
 from insitu.hlo import OPS, Instruction, Kind, Shape, kind_of
-from insitu.hlo.ops import FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_COST, WITH_BODIES
 from insitu.hlo.shape import PRED, S32, Array
 from insitu.runtime.thunks import RegionThunk
 
@@ -56,7 +56,7 @@ def _all_instructions(
     for inst in instructions:
         yield inst, runs
         trips = trip_count(inst) or ASSUMED_TRIPS if inst.opcode == "loop" else 1
-        for callee in inst.called if inst.opcode in ("loop", "case") else ():
+        for callee in inst.called if inst.opcode in WITH_BODIES else ():
             yield from _all_instructions(callee.instructions, runs * trips)
 
 
@@ -71,7 +71,7 @@ def _gain_from_lanes(inst: Instruction) -> int:
         return FUNCTION_COST * max(inst.shape.size - 1, 0)
     if kind in (Kind.REDUCTION, Kind.UPDATE):
         shapes += [operand.shape for operand in inst.operands]
-    elif kind in (Kind.STRUCTURE, Kind.MOVEMENT) or inst.opcode in ("loop", "case"):
+    elif kind in (Kind.STRUCTURE, Kind.MOVEMENT) or inst.opcode in WITH_BODIES:
         return 0
     gain = max((shape.size for shape in shapes if _is_worth_spreading(shape)), default=0)
     return gain or -LOCKSTEP_COST * (kind is Kind.UPDATE and not is_small(inst.shape))

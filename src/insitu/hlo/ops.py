@@ -308,6 +308,12 @@ TAKE_DECLARED_SHAPE = frozenset(
     | {"dot", "ragged-dot", "convolution"}
 )
 
+PRODUCTS = ("dot", "convolution")
+READS = ("slice", "dynamic-slice", "gather")  # touch only a part of their first operand
+UPDATES = tuple(opcode for opcode, op in OPS.items() if op.kind is Kind.UPDATE)
+FILLS = ("constant", "undefined", "iota", "broadcast")  # made from nothing, or from less
+WITH_BODIES = ("loop", "case")  # all the control flow that `flatten` leaves
+
 
 def kind_of(inst: Instruction) -> Kind:
     return OPS[inst.opcode].kind

@@ -26,13 +26,12 @@ from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.ir import reachable
-from insitu.hlo.ops import has_effect, overwritten_operands
+from insitu.hlo.ops import PRODUCTS, has_effect, overwritten_operands
 from insitu.passes.patterns import without_reshapes
 
 MAX_KERNEL_INSTRUCTIONS = 400
 MAX_KERNEL_DEPTH = 120
 MAX_RECOMPUTATIONS = 8
-PRODUCTS = ("dot", "convolution")
 _STRIDED = ("reshape", "transpose", "broadcast", "slice", "dynamic-slice", "reverse")
 _FUSIBLE = (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.LOOKUP, Kind.GENERATOR, Kind.REDUCTION)
 

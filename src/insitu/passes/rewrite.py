@@ -18,7 +18,7 @@ from insitu.analysis.loops import state_size, trip_count
 from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
 from insitu.hlo import Builder, Computation, Instruction, Module
-from insitu.hlo.ops import has_effect
+from insitu.hlo.ops import FILLS, WITH_BODIES, has_effect
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.dead_code import remove_dead_code
 
@@ -96,7 +96,7 @@ class Rewriter(Builder):
             return self.append(inst)
         if opcode == "get-tuple-element" and inst.operands[0].opcode == "tuple":
             return inst.operands[0].operands[int(inst.attrs["index"])]
-        if opcode in ("loop", "case"):
+        if opcode in WITH_BODIES:
             depth, context.depth = context.depth, 0
             result = self.add_loop(inst) if opcode == "loop" else self.add_case(inst)
             context.depth = depth
@@ -233,7 +233,7 @@ def value_key(inst: Instruction) -> Hashable:
 
 def _is_remade(inst: Instruction) -> bool:
     """Whether a body is better off making this value itself than being handed it."""
-    if inst.opcode in ("constant", "undefined", "iota", "broadcast") or is_view(inst):
+    if inst.opcode in FILLS or is_view(inst):
         return True
     if is_index_grid(inst):
         return True

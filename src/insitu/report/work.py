@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from insitu.analysis.registers import is_small, written_parts
 from insitu.hlo import Instruction, Kind, kind_of
-from insitu.hlo.ops import overwritten_operands
+from insitu.hlo.ops import READS, overwritten_operands
 from insitu.memory.buffers import Buffer
 from insitu.passes.in_place.editor import FALLBACK
 from insitu.report.facts import Work
@@ -23,7 +23,6 @@ from insitu.runtime.thunks import (
 )
 
 SLICE_FRACTION = 8  # A part counts as a slice if the array is this many times larger.
-_PARTIAL_READS = ("slice", "dynamic-slice", "gather")
 
 
 def find_whole_array_work(program: Program) -> list[Work]:
@@ -132,7 +131,7 @@ def _whole_visits(thunk: Thunk) -> Iterator[tuple[Buffer, Instruction]]:
 
 
 def _reads_all(user: Instruction, array: Instruction) -> bool:
-    if user.opcode in _PARTIAL_READS:
+    if user.opcode in READS:
         return user.shape.size * 2 > array.shape.size
     targets = [user.operands[n] for n, _ in overwritten_operands(user).values()]
     return user.opcode != "reshape" and array not in targets

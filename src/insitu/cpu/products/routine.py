@@ -24,8 +24,8 @@ from insitu.cpu.products.views import View
 from insitu.cpu.support import LINE, thread_count
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ir import reachable
+from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED
-from insitu.passes.fuse import PRODUCTS
 
 
 @dataclass(frozen=True)

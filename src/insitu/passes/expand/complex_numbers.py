@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from insitu.hlo import Builder, Computation, HloError, Instruction, Kind, Module, Shape, kind_of
-from insitu.hlo.ops import AMONG_DEVICES
+from insitu.hlo.ops import AMONG_DEVICES, PRODUCTS
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.expand import complex_math
 from insitu.passes.expand.complex_math import Complex
@@ -158,7 +158,7 @@ class _Splitter:
             return [b.iota(shape, inst.attrs["iota_dimension"]), b.full(shape, 0)]
         if opcode in ("select", "undefined") or kind_of(inst) in _COPYING:
             return self.each_part(inst)
-        if opcode in ("dot", "convolution"):
+        if opcode in PRODUCTS:
             return self.product(inst)
         if opcode == "convert":
             return _convert(b, given[0], inst.shape)

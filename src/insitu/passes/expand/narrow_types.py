@@ -8,6 +8,7 @@ from __future__ import annotations
 from insitu.analysis.combiners import plain_opcode
 from insitu.hlo import Builder, Computation, DType, Instruction
 from insitu.hlo.builder import build
+from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import F32, S32
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -50,7 +51,7 @@ def widen_indices(b: Rewriter, inst: Instruction) -> Instruction | None:
 
 
 RULES: Rules = {
-    **{name: [widen_arithmetic] for name in ("dot", "convolution", "cholesky", "triangular-solve")},
+    **{name: [widen_arithmetic] for name in (*PRODUCTS, "cholesky", "triangular-solve")},
     **{name: [widen_reduction] for name in ("reduce", "reduce-window")},
     **{
         name: [widen_indices]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from insitu.analysis.loops import state_size
 from insitu.hlo import Computation, Instruction, Module
+from insitu.hlo.ops import WITH_BODIES
 from insitu.passes.dead_code import remove_dead_code
 from insitu.passes.in_place import (
     branches,
@@ -93,7 +94,7 @@ def _edit(
         stage(b)
         b.finish_edits()
     changed = b.has_edited
-    for inst in b.live(["loop", "case"]):
+    for inst in b.live(WITH_BODIES):
         for callee in inst.called:
             if inst.opcode == "case":
                 given = zip(callee.parameters, inst.operands[1:], strict=True)

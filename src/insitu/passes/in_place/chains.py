@@ -7,6 +7,7 @@ from itertools import islice, zip_longest
 
 from insitu.analysis.loops import has_bodies, result_bodies, trip_count
 from insitu.hlo import Instruction, Kind, kind_of
+from insitu.hlo.ops import FILLS
 from insitu.passes.in_place.editor import Editor, is_elementwise
 from insitu.passes.in_place.places import is_large, is_read, is_update, written_size
 from insitu.passes.patterns import without_reshapes
@@ -112,7 +113,7 @@ def can_overwrite(b: Editor, x: Instruction) -> bool:
     x = without_reshapes(x)
     if x.opcode == "parameter":
         return x in b.owned
-    return x.opcode not in ("constant", "broadcast", "iota", "undefined")
+    return x.opcode not in FILLS
 
 
 def is_needed_after(

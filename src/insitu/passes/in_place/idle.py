@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from insitu.analysis.loops import has_bodies, result_bodies
 from insitu.hlo import Computation, Instruction
+from insitu.hlo.ops import WITH_BODIES
 from insitu.hlo.shape import Dims
 from insitu.passes.in_place.chains import (
     can_overwrite,
@@ -152,7 +153,7 @@ def _confined(
 
 def _stop_idle_members(b: Editor, change: Change, mask: Instruction) -> None:
     """In every loop that they could steer. Its idle members might otherwise never be done."""
-    for control in b.live(["loop", "case"]):
+    for control in b.live(WITH_BODIES):
         if _holds_any(control, change.steered):
             given = b.pass_in(control, mask)
             for callee in control.called:

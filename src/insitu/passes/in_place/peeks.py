@@ -5,10 +5,10 @@ from __future__ import annotations
 from insitu.analysis.combiners import identity_of
 from insitu.analysis.loops import has_bodies, state_size
 from insitu.hlo import Computation, Instruction, Kind, kind_of
+from insitu.hlo.ops import UPDATES
 from insitu.passes.in_place.chains import can_overwrite, reads_little, uses
 from insitu.passes.in_place.editor import Editor, parameters_for
 from insitu.passes.in_place.places import (
-    UPDATES,
     as_result_of,
     is_few,
     is_large,

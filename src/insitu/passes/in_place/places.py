@@ -12,13 +12,12 @@ from insitu.analysis.registers import is_small
 from insitu.hlo import Computation, Instruction, Shape
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import Windows, windows_of
+from insitu.hlo.ops import READS, UPDATES
 from insitu.hlo.shape import PRED, S32, Dims, array_shape, other_axes
 from insitu.passes.in_place.editor import Editor, compact
 from insitu.passes.patterns import real_axes, without_ones
 
 FRACTION = 4  # A part of an array is worth treating on its own if it is this many times smaller.
-READS = ("slice", "dynamic-slice", "gather")
-UPDATES = ("dynamic-update-slice", "scatter")
 SET = "set"  # the way of combining in which the new element replaces the old
 
 # Where the elements of some array lie along one axis of another. An integer says that it is their

@@ -8,6 +8,7 @@ from itertools import pairwise
 from insitu.analysis.registers import runs_in_registers
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.indexing import dot_sides
+from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims
 from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rules
@@ -77,7 +78,7 @@ def transposed_operand(b: Rewriter, inst: Instruction) -> Instruction | None:
 def transposed_product(b: Rewriter, inst: Instruction) -> Instruction | None:
     """The gradient of a weight arrives as a product and a transpose."""
     (x,), order = inst.operands, inst.attrs["dimensions"]
-    if x.opcode not in ("dot", "convolution") or not b.has_one_use(x):
+    if x.opcode not in PRODUCTS or not b.has_one_use(x):
         return None
     if x.opcode == "convolution":
         labels = x.attrs["dim_labels"]
