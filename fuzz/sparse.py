@@ -140,6 +140,19 @@ def split_and_join(s, x):
     return s.op("add", s.changed(shares[0]), shares[1])
 
 
+def _old_in_a_branch(s, old, new, score):
+    passed = [few_writes(s, new) or new, old, s.position(old.shape.dims[0]), score]
+    state, sizes = s.op("tuple", *passed), [1] * old.shape.rank
+
+    def side():
+        inner, (new, old, *inner.indices) = enter(s, state.shape, passed, 0)
+        inner.arrays = inner.indices[:1]
+        changed = write(inner, new, inner.read(old, sizes), inner.starts(old.shape.dims, sizes))
+        return inner.finish(changed, "side")
+
+    return s.op("conditional", s.selector(2), state, state, branch_computations=(side(), side()))
+
+
 def propose(s, x):
     """Reads a little of a new version, and then keeps it or reads a little of the old one."""
     if not x.shape.rank:
@@ -148,6 +161,8 @@ def propose(s, x):
     if not new:
         return None
     score = s.convert(tamed(s, s.reshape(s.read(new, [1] * x.shape.rank), ())), s.theme.index_type)
+    if s.chance(0.25) and s.depth < MAX_DEPTH:
+        return _old_in_a_branch(s, x, new, score)
     if s.chance(0.5):
         return s.select(s.compare("GT", score, s.index(1)), new, x)
     s.indices.append(score)
@@ -158,7 +173,11 @@ def propose(s, x):
 
 
 def restack(s, x):
-    if x.shape.rank < 2 or x.shape.dims[0] > 4:
+    if x.shape.rank and (size := x.shape.dims[0]) > 4:
+        cut = s.rng.choice([0, size - 1, s.rng.randrange(size)])
+        parts = [s.slice_axis(x, 0, *ends) for ends in ((0, cut), (cut, cut + 1), (cut + 1, size))]
+        return s.concatenate([parts[0], s.array(parts[1].shape), parts[2]], 0)
+    if x.shape.rank < 2:
         return None
     rows = [
         s.reshape(s.slice_axis(x, 0, n, n + 1), x.shape.dims[1:]) for n in range(x.shape.dims[0])
@@ -204,6 +223,6 @@ def add_inner_sum(s, x):
 
 SPARSE = {
     **{masked_write: 3, add_terms: 3, split_and_join: 1, propose: 2},
-    **{restack: 1, change_row: 2, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
+    **{restack: 2, change_row: 2, add_inner_sum: 1, masked_sum: 1, choose_whole: 2},
     **{few_writes: 1, around_few_writes: 3},
 }

@@ -117,6 +117,11 @@ def late_read(x, i, u):
     return new, x[i + new[i].argmax()]
 
 
+def old_row_in_a_later_branch(x, i, u):
+    new = cond(x, i, u)
+    return lax.cond(u[1] > 0, lambda: new.at[i + 1].set(x[i]), lambda: new)
+
+
 def one_half(x, i, u):
     halves = x.reshape(2, -1, WIDTH)
     return halves.at[i % 3].set(bubble(halves[i % 3].at[i].add(u), i)).reshape(x.shape)
@@ -182,8 +187,12 @@ IN_PLACE = {
     "update of zeros": lambda x, i, u: x + jnp.zeros_like(x).at[i].set(u),
     "pad": lambda x, i, u: x - jnp.pad(u[None], ((5, ROWS - 6), (0, 0))),
     "scaled scatter": lambda x, i, u: x - u[0] * sparse_gradient(x, i, u),
+    "power": lambda x, i, u: x.at[near(i)].power(1 + 0 * u),
+    "maximum": lambda x, i, u: jnp.maximum(x, jnp.full_like(x, -np.inf).at[near(i)].max(u)),
+    "new boundary": lambda x, i, u: jnp.concatenate([u[None], x[1:-1], x[:1] + u]),
     "transposed": lambda x, i, u: x.T.at[:, i].add(u).T,
     **{step.__name__: step for step in (proposal, proposal_in_a_branch, proposal_scored_by_a_loop)},
+    "old row in a later branch": old_row_in_a_later_branch,
     **{step.__name__: step for step in (late_read, one_half, each_half, restacked, switched)},
 }
 

@@ -183,6 +183,29 @@ def test_whole_array_work_beside_a_slice_update_is_flagged():
     assert (work.bytes, work.frequency.count) == (4000, 500)
 
 
+def test_a_buffer_that_shifts_at_every_step_is_flagged():
+    def delay(x):
+        def step(i, x):
+            shifted = x[::-1]
+            return shifted.at[i].set(1.0)
+
+        return lax.fori_loop(0, 500, step, x)
+
+    (work,) = insitu.explain(delay, X).whole_array_work
+    assert (work.visited.event, work.visited.code) == ("all of it moved", "shifted = x[::-1]")
+
+
+def test_a_constant_that_each_step_starts_from_is_not_blamed_on_donation():
+    def restart(x):
+        def step(i, total):
+            return total + sweep(jnp.asarray(np.arange(300.0)), total[i])[7]
+
+        return lax.fori_loop(0, 500, step, x)
+
+    (copy,) = (copy for copy in insitu.explain(restart, X).copies if copy.in_loop)
+    assert copy.reason.startswith("every iteration starts from the same array")
+
+
 def sweep(x, peak):
     return lax.fori_loop(0, x.size, lambda j, y: y.at[j].add(y[j - 1] / peak), x)
 

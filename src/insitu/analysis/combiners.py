@@ -20,6 +20,13 @@ def identity_of(combiner: Computation) -> Any:
     return neutral_number(plain_opcode(combiner), combiner.root.shape.dtype)
 
 
+def right_neutral_number(opcode: str, dtype: DType) -> Any:
+    """The second operand that leaves the first as it is, or None."""
+    if opcode == "subtract" or opcode.startswith("shift-"):
+        return 0
+    return 1 if opcode in ("divide", "power") else neutral_number(opcode, dtype)
+
+
 def neutral_number(opcode: str | None, dtype: DType) -> Any:
     """The same, for an opcode."""
     if opcode in ("maximum", "minimum") and dtype.kind != "complex":

@@ -15,6 +15,7 @@ from insitu.runtime.program import Program
 from insitu.runtime.thunks import (
     ConditionalThunk,
     FillThunk,
+    KernelThunk,
     OperationThunk,
     RegionThunk,
     Thunk,
@@ -23,6 +24,11 @@ from insitu.runtime.thunks import (
 )
 
 SLICE_FRACTION = 8  # A part counts as a slice if the array is this many times larger.
+_ADVICE = {
+    "read": "keep the result up to date from the slice that changes, or read only that slice",
+    "filled": "update the array that the loop carries, not a fresh one",
+    "moved": "leave the elements where they are, and change the index, as a ring buffer does",
+}
 
 
 def find_whole_array_work(program: Program) -> list[Work]:
@@ -30,7 +36,7 @@ def find_whole_array_work(program: Program) -> list[Work]:
     for thunk, around in nested(program.thunks):
         if isinstance(thunk, WhileThunk):
             inside = list(_usual([*thunk.condition, *thunk.body], (*around, thunk.instruction)))
-            found.update(_in_loop(thunk.instruction, inside))
+            found.update(_in_loop(thunk, inside))
     distinct = dict.fromkeys(found.values())
     return sorted(distinct, key=lambda work: -work.bytes)
 
@@ -47,34 +53,45 @@ def _usual(thunks: Sequence[Thunk], around: Nesting) -> Iterator[tuple[Thunk, Ne
 
 
 def _in_loop(
-    loop: Instruction, inside: Sequence[tuple[Thunk, Nesting]]
+    loop: WhileThunk, inside: Sequence[tuple[Thunk, Nesting]]
 ) -> dict[tuple[Thunk, Buffer], Work]:
     """An inner loop's updates do not count: together they may change all of an array."""
-    own = (t for t, around in inside if [x for x in around if x.opcode == "loop"][-1] is loop)
+    innermost = {t: [x for x in around if x.opcode == "loop"][-1] for t, around in inside}
+    own = (thunk for thunk, around in innermost.items() if around is loop.instruction)
     updates = {buffer: inst for thunk in own for buffer, inst in _slice_updates(thunk)}
+    moves = {thunk: move for thunk, _ in inside if (move := _move_of(thunk, loop.state))}
     for thunk, _ in inside:
-        for buffer in _rewritten(thunk):
+        for buffer in _rewritten(thunk) if thunk not in moves else ():
             updates.pop(buffer, None)
-    return {
-        (thunk, buffer): _work(updates[buffer], inst, around, isinstance(thunk, FillThunk))
-        for thunk, around in inside
-        for buffer, inst in _whole_visits(thunk)
-        if buffer in updates
-    }
+    found = {}
+    for thunk, around in inside:
+        way = "moved" if thunk in moves else "filled" if isinstance(thunk, FillThunk) else "read"
+        for buffer, inst in [moves[thunk]] if thunk in moves else _whole_visits(thunk):
+            if buffer in updates:
+                found[thunk, buffer] = _work(updates[buffer], inst, around, way)
+    return found
 
 
-def _work(update: Instruction, visitor: Instruction, around: Nesting, is_fill: bool) -> Work:
+def _move_of(thunk: Thunk, state: list[Buffer]) -> tuple[Buffer, Instruction] | None:
+    """The result of a kernel that only rearranges an array that the loop carries."""
+    if not isinstance(thunk, KernelThunk) or len(thunk.results) > 1:
+        return None
+    body, (result,) = thunk.instruction.called[0], thunk.results
+    kinds = {kind_of(inst) for inst in body.instructions if inst.opcode != "bitcast-convert"}
+    is_carried = any(x in state and 2 * x.size > result.size for x in thunk.operands)
+    return (result, body.root) if is_carried and kinds <= {Kind.STRUCTURE, Kind.MOVEMENT} else None
+
+
+def _work(update: Instruction, visitor: Instruction, around: Nesting, way: str) -> Work:
     array, part = update.operands[0].shape, written_parts(update)[0].shape
-    visited = line_of(visitor, "all of it filled" if is_fill else "all of it read")
+    visited = line_of(visitor, f"all of it {way}")
     return Work(
         array.bytes,
         str(array),
         frequency_in(around),
         f"the loop changes only {part.size:,} of its {array.size:,} elements at a time,"
         " but this work is the size of the array",
-        "update the array that the loop carries, not a fresh one"
-        if is_fill
-        else "keep the result up to date from the slice that changes, or read only that slice",
+        _ADVICE[way],
         visited.source,
         line_of(update, "a slice updated"),
         visited,

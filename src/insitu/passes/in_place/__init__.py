@@ -45,6 +45,7 @@ STAGES: list[Stage] = [
     undo.undo_where_unwanted,
     peeks.reduce_little,
     peeks.read_old_from_new,
+    peeks.read_before_branching,
     peeks.read_without_making,  # Last, as the others leave versions that are only read.
 ]
 

@@ -7,6 +7,7 @@ when a replacement refers to it, so a rule is free to build something and then g
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -167,7 +168,8 @@ class Editor(Builder):
             found = [x for x in self._needs(pending.pop()) if x not in seen]
             seen.update(found)
             if not self._is_unordered:
-                found = [x for x in found if self.position[x] > self.position.get(on, -1)]
+                first = self.position.get(on, -1)
+                found = [x for x in found if self.position.get(x, math.inf) > first]
             pending += found
         return on in seen
 

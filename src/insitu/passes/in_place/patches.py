@@ -14,7 +14,10 @@ from insitu.passes.in_place.reading import Reader
 from insitu.passes.in_place.sparse import outline_of
 from insitu.passes.in_place.sums import add_sparse_terms
 
-_COMBINERS = ("select", "add", "subtract", "multiply", "divide", "and", "or", "xor")
+_COMBINERS = (
+    *("select", "add", "subtract", "multiply", "divide", "power"),
+    *("maximum", "minimum", "and", "or", "xor"),
+)
 
 
 def patch_in_place(b: Editor) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from insitu.analysis.combiners import identity_of
-from insitu.analysis.loops import has_bodies, state_size
+from insitu.analysis.loops import has_bodies, passed_operands, state_size
+from insitu.analysis.registers import is_small, runs_in_registers
 from insitu.hlo import Computation, Instruction, Kind, kind_of
 from insitu.hlo.ops import UPDATES
 from insitu.passes.in_place.chains import can_overwrite, reads_little, uses
@@ -135,6 +136,40 @@ def _make_inside(b: Editor, control: Instruction, view: Instruction) -> None:
         inner.finish_edits()
     unused = b.op("undefined", shape=view.shape)
     b.set_operands(control, [unused if x is view else x for x in control.operands])
+
+
+def read_before_branching(b: Editor) -> None:
+    """A branch that waits for a write, and reads a little of the old array, is handed that part."""
+    for case in b.live(["case"]):
+        for x in dict.fromkeys(passed_operands(case)):
+            if not is_large(x.shape) or not _body_reads_little(case, x):
+                continue
+            others = [user for user, _ in uses(b, without_reshapes(x)) if user is not case]
+            if writes := [y for y in others if kind_of(y) in _WRITERS and b.depends(case, y)]:
+                for branch in case.called:
+                    _hoist_reads(b, case, branch, x, writes)
+
+
+def _hoist_reads(
+    b: Editor, case: Instruction, branch: Computation, x: Instruction, writes: list[Instruction]
+) -> None:
+    """Those whose places take little work to find, and are known before the writes."""
+    outside, hoisted = dict(zip(branch.parameters, passed_operands(case), strict=True)), {}
+    views = {branch.parameters[number] for number in parameters_for(case, x)}
+    for inst in list(branch.instructions):
+        is_read = bool(inst.operands) and inst.operands[0] in views
+        is_light = is_small(inst.shape) and runs_in_registers(inst) and not inst.called
+        if inst not in outside and (is_read or is_light) and not has_bodies(inst):
+            if not inst.shape.is_tuple and all(operand in outside for operand in inst.operands):
+                outside[inst] = b.clone(inst, [outside[operand] for operand in inst.operands])
+                if is_read and inst.opcode == "reshape":
+                    views.add(inst)
+                elif is_read and not any(b.depends(outside[inst], y) for y in writes):
+                    hoisted[inst] = b.pass_in(case, outside[inst])
+    inner = Editor(branch)
+    for read, number in hoisted.items():
+        inner.replace(read, branch.parameters[number])
+    inner.finish_edits()
 
 
 def read_old_from_new(b: Editor) -> None:

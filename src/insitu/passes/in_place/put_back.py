@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate, combinations
 
@@ -167,7 +167,10 @@ def _widened(b: Editor, write: Write, window: Place) -> Write:
 
 
 def restack_in_place(b: Editor) -> None:
-    """A concatenation of an array's own slices, each changed a little, puts them back."""
+    """A concatenation of an array's own slices, each changed a little, puts them back.
+
+    A few new elements may lie between them, such as a boundary.
+    """
     kept = None
     for inst in b.live(["concatenate"]):
         source = _restacked_array(inst) if is_large(inst.shape) else None
@@ -176,26 +179,32 @@ def restack_in_place(b: Editor) -> None:
         kept = kept or kept_arrays(b)
         if inst in kept:
             (axis,), array = inst.attrs["dimensions"], source
-            for part, offset in zip(inst.operands, _offsets(inst.operands, axis), strict=False):
+            for part, offset in zip(inst.operands, _offsets(inst), strict=False):
                 place = box(inst.shape.dims, part.shape.dims, {axis: b.index(offset)})
-                array = place.put(b, array, part)
+                if part.opcode != "slice" or _array_sliced(inst, part, offset) is not source:
+                    array = place.put(b, array, part)
             b.replace(inst, array)
 
 
-def _offsets(parts: Sequence[Instruction], axis: int) -> list[int]:
-    return [0, *accumulate(part.shape.dims[axis] for part in parts)]
+def _offsets(concatenation: Instruction) -> list[int]:
+    (axis,) = concatenation.attrs["dimensions"]
+    return [0, *accumulate(part.shape.dims[axis] for part in concatenation.operands)]
+
+
+def _array_sliced(whole: Instruction, part: Instruction, offset: int) -> Instruction | None:
+    """The array from whose same place a part of a concatenation was taken."""
+    taken, (axis,) = first_version(part), whole.attrs["dimensions"]
+    starts = tuple(offset * (a == axis) for a in range(whole.shape.rank))
+    is_same = taken.opcode == "slice" and window_of(taken) == (starts, part.shape.dims)
+    return taken.operands[0] if is_same and taken.operands[0].shape == whole.shape else None
 
 
 def _restacked_array(inst: Instruction) -> Instruction | None:
-    (axis,), sources = inst.attrs["dimensions"], set()
-    for part, offset in zip(inst.operands, _offsets(inst.operands, axis), strict=False):
-        taken = first_version(part)
-        starts = tuple(offset * (a == axis) for a in range(inst.shape.rank))
-        if taken.opcode != "slice" or window_of(taken) != (starts, part.shape.dims):
-            return None
-        sources.add(taken.operands[0])
-    source = sources.pop()
-    return source if not sources and source.shape == inst.shape else None
+    sizes = Counter[Instruction | None]()
+    for part, offset in zip(inst.operands, _offsets(inst), strict=False):
+        sizes[_array_sliced(inst, part, offset)] += part.shape.size
+    ((source, size),) = sizes.most_common(1)
+    return source if is_few(inst.shape.size - size, inst.shape) else None
 
 
 def back_up_if_dropped(b: Editor) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from insitu import reference
+from insitu.analysis.combiners import neutral_number, right_neutral_number
 from insitu.hlo import Instruction
 from insitu.hlo.shape import Array
 from insitu.passes.in_place.chains import since_common_version
@@ -147,16 +148,16 @@ class _Outliner:
         if len(given) != 2:
             return None
         for n, (known, other) in enumerate((given, given[::-1])):
-            if known.is_number(_NEUTRAL[n].get(x.opcode, np.nan)) and x.shape.dtype.kind != "pred":
+            neutral = (neutral_number, right_neutral_number)[n](x.opcode, x.shape.dtype)
+            if neutral is not None and known.is_number(neutral):
                 return other.including(x, known)
             if known.is_number(0) and x.opcode in ("multiply", "divide")[: 2 - n]:
                 provisos = zero_proviso(self.b, x, x.operands[1 - n])
                 if provisos is not None:
                     return known.including(x, Outline(x, provisos=tuple(provisos)))
-            if x.shape.dtype.kind == "pred" and x.opcode in ("and", "or") and numbers:
-                if isinstance(known.rest, np.ndarray):
-                    absorbs = bool(known.rest) == (x.opcode == "or")
-                    return known.including(x) if absorbs else other.including(x, known)
+            if x.shape.dtype.kind == "pred" and x.opcode in ("and", "or"):
+                if isinstance(known.rest, np.ndarray):  # It is not neutral, so it absorbs.
+                    return known.including(x)
         return None
 
     def by_cases(
@@ -181,13 +182,6 @@ class _Outliner:
         steps = found[1] + found[2]
         places = tuple(place_of(self.b, step) for step in steps if is_update(step))
         return Outline(found[0], places, unmade=frozenset(steps)).including(None, one, other)
-
-
-# The number that leaves the other operand as it is, when it comes first and when it comes second.
-_NEUTRAL: tuple[dict[str, int], ...] = (
-    {"add": 0, "or": 0, "xor": 0, "multiply": 1},
-    {"add": 0, "or": 0, "xor": 0, "multiply": 1, "subtract": 0, "divide": 1},
-)
 
 
 def _a_test_behind(x: Instruction, assumed: Assumed, depth: int) -> Instruction | None:

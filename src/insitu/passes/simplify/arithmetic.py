@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from insitu.analysis.access import keeps_position
-from insitu.analysis.combiners import neutral_number
+from insitu.analysis.combiners import neutral_number, right_neutral_number
 from insitu.hlo import OPS, Instruction, Kind
 from insitu.hlo.shape import PRED
 from insitu.passes.patterns import splat_value
@@ -52,7 +52,7 @@ def neutral_operand(_: Rewriter, inst: Instruction) -> Instruction | None:
         return x
     if value is None or dtype.kind == "complex":
         return None
-    if value == _RIGHT_NEUTRAL.get(inst.opcode, neutral_number(inst.opcode, dtype)):
+    if value == right_neutral_number(inst.opcode, dtype):
         return x
     dual = {"and": "or", "or": "and"}.get(inst.opcode)
     return y if dual and value == neutral_number(dual, dtype) else None
@@ -171,15 +171,11 @@ def clamp_as_bounds(b: Rewriter, inst: Instruction) -> Instruction:
     return b.op("minimum", b.op("maximum", x, low), high)
 
 
-_RIGHT_NEUTRAL = {
-    **dict.fromkeys(["subtract", "shift-left", "shift-right-logical", "shift-right-arithmetic"], 0),
-    **dict.fromkeys(["divide", "power"], 1),
-}
-_COMMUTATIVE = [name for name, op in OPS.items() if op.commutative]
+_BINARY = [n for n, op in OPS.items() if op.kind is Kind.ELEMENTWISE and list(op.arity) == [2]]
 
 RULES: Rules = merge_rules(
-    {name: [constant_last] for name in _COMMUTATIVE},
-    {name: [neutral_operand] for name in (*_COMMUTATIVE, *_RIGHT_NEUTRAL)},
+    {name: [constant_last] for name, op in OPS.items() if op.commutative},
+    {name: [neutral_operand] for name in _BINARY},
     {
         "add": [merge_offsets, shares_of_a_select],
         "subtract": [merge_offsets],
