@@ -1,11 +1,15 @@
 """Sharded programs on MPI ranks, beside JAX on as many CPU devices of one process.
 
 python -m benchmarks.collectives [RANKS [programs] [windows] [model]]
+
+It prints the tables of docs/collectives.md.
 """
 
 import sys
 import time
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import insitu
 from examples import data_parallel, halo_exchange, tensor_parallel
-from insitu.collectives.launch import launch, note_success
+from insitu.collectives.launch import as_rank, launch
 from insitu.collectives.world import is_launched, join
 from insitu.cpu.collectives import NETWORK
 
@@ -55,6 +59,16 @@ def say(text):
         print(text, flush=True)
 
 
+def row(*cells):
+    say(f"| {' | '.join(map(str, cells))} |")
+
+
+def heading(*names):
+    say("")
+    row(*names)
+    say("|---|" + "--:|" * (len(names) - 1))
+
+
 def best_times(*runs):
     """In turn. Ranks that have finished sleep, so that a run on rank 0 alone has every core."""
 
@@ -91,50 +105,62 @@ def on_xla(fn, arguments):
 
 
 def programs(mesh):
-    examples = (data_parallel, tensor_parallel, halo_exchange)
-    builders = {"small_all_reduces": small_all_reduces} | {x.__name__: x.program for x in examples}
+    builders = {f"{TRIPS:,} all-reduces of 64 bytes in a loop": small_all_reduces}
+    for example in (data_parallel, tensor_parallel, halo_exchange):
+        builders[f"`{Path(example.__file__).name}`"] = example.program
+    heading("Program", "insitu, ms", "JAX, ms", "Ratio")
     for name, build in builders.items():
         theirs, ours = best_times(on_xla(*build(mesh)), on_ranks(*build(mesh))) * 1e3
-        say(f"{name:25} {ours:7.2f} ms   JAX {theirs:7.2f} ms   {theirs / ours:4.1f}x")
+        row(name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}")
 
 
 def windows(mesh):
     (fn, arguments), modes = gathered_product(mesh), ("off", "on")
     times = best_times(*(on_ranks(fn, arguments, collective_matmul=mode) for mode in modes))
-    for mode, seconds in zip(modes, times, strict=True):
-        report = insitu.explain(insitu.jit(fn, collective_matmul=mode), *arguments)
-        scratch = report.temp_bytes / 2**20
-        say(f"windows {mode:3} {seconds * 1e3:7.1f} ms   {scratch:5.1f} MiB of scratch")
+    reports = (insitu.explain(insitu.jit(fn, collective_matmul=x), *arguments) for x in modes)
+    scratch = [report.temp_bytes / 2**20 for report in reports]
+    heading("Ranks", "Plain, ms", "Windowed, ms", "Plain scratch, MiB", "Windowed, MiB", "Share")
+    figures = (f"{x:.1f}" for x in (*times * 1e3, *scratch))
+    row(mesh.size, *figures, f"{scratch[1] / scratch[0]:.2f}")
 
 
-def model(mesh):
-    """What windows would save of a gathered product's time, on a network like this one."""
+def measured_network(mesh):
     one_rank = insitu.jit(lambda x, w: x @ w)
     x, w = (jax.numpy.ones(shape) for shape in ((1024, INNER), (INNER, COLUMNS)))
     rings = [on_ranks(*ring(mesh, *sizes)) for sizes in ((1, TRIPS), (2**20, 20))]
-    short, long, product = best_times(*rings, lambda: one_rank(x, w))
+    short, long, product = best_times(*rings, lambda: one_rank(x, w).block_until_ready())
     figures = {"latency": short / TRIPS, "bandwidth": 20 * 2**22 / long}
-    network = replace(NETWORK, **figures, flops=2 * x.size * COLUMNS / product)
-    say(f"{network.latency * 1e6:.1f} us, {network.bandwidth / 1e9:.1f} GB/s between ranks")
-    say(f"{network.flops / 1e9:.0f} GFLOP/s on one rank")
-    for rows in (2**10, 2**13, 2**16, 2**19):
-        work, savings = 2 * rows * INNER * COLUMNS, []
-        for ranks in (8, 32, 128, 1024):
-            moved = 4 * rows * INNER * (ranks - 1) / ranks
-            plain = (
-                work / network.flops + moved / network.bandwidth + np.log2(ranks) * network.latency
-            )
-            savings.append(network.windowing_gain(ranks, moved, work, w.nbytes) / plain)
-        say(f"{rows:7} rows, on 8, 32, 128 and 1024 ranks:" + "".join(f"{s:7.0%}" for s in savings))
+    return replace(NETWORK, **figures, flops=2 * x.size * COLUMNS / product)
 
+
+def saving(network, rows, ranks):
+    """The share of a gathered product's time that windows would save."""
+    work, moved = 2 * rows * INNER * COLUMNS, 4 * rows * INNER * (ranks - 1) / ranks
+    plain = work / network.flops + moved / network.bandwidth + np.log2(ranks) * network.latency
+    return network.windowing_gain(ranks, moved, work, repeated=4 * INNER * COLUMNS) / plain
+
+
+def model(mesh):
+    network, counts = measured_network(mesh), (8, 32, 128, 1024)
+    heading("Latency, µs", "Between ranks, GB/s", "Product on one rank, GFLOP/s")
+    figures = network.latency * 1e6, network.bandwidth / 1e9, network.flops / 1e9
+    row(*(f"{x:.1f}" for x in figures))
+    heading("Rows gathered", *(f"{ranks:,} ranks" for ranks in counts))
+    for rows in (2**10, 2**13, 2**16, 2**19):
+        row(f"{rows:,}", *(f"{saving(network, rows, ranks):.0%}" for ranks in counts))
+    least = (
+        next(n for n in count(ranks, ranks) if saving(network, n, ranks) > 0) for ranks in counts
+    )
+    row("Windows pay from", *(f"{rows:,} rows" for rows in least))
+
+
+PARTS = {"programs": programs, "windows": windows, "model": model}
 
 if __name__ == "__main__":
     if not is_launched():
-        count = int(sys.argv[1]) if sys.argv[1:] else 2
-        sys.exit(launch(count, [sys.executable, "-m", "benchmarks.collectives", *sys.argv[1:]]))
+        ranks = int(sys.argv[1]) if sys.argv[1:] else 2
+        sys.exit(launch(ranks, [sys.executable, "-m", "benchmarks.collectives", *sys.argv[1:]]))
     insitu.distributed.initialize()
-    for part in sys.argv[2:] or ["programs", "windows", "model"]:
-        {"programs": programs, "windows": windows, "model": model}[part](
-            Mesh(jax.devices(), "ranks")
-        )
-    note_success(join().rank)
+    with as_rank(join().rank):
+        for part in sys.argv[2:] or PARTS:
+            PARTS[part](Mesh(jax.devices(), "ranks"))

@@ -39,6 +39,8 @@ import jax, numpy as np, pytest, insitu
 from jax.sharding import Mesh, PartitionSpec as P
 specs = {"mesh": Mesh(jax.devices(), "x"), "in_specs": P("x"), "out_specs": P("x")}
 assert jax.jit(jax.shard_map(insitu.jit(lambda x: 2 * x), **specs))(np.ones(2)).sum() == 4
+alone = jax.sharding.NamedSharding(Mesh(jax.devices()[:1], "x"), P("x"))
+assert insitu.jit(lambda x: x.sum())(insitu.distributed.Shard(np.ones(3), alone)) == 3
 for talks in (lambda x: x + jax.lax.psum(x, "x"), lambda x: x + jax.lax.axis_index("x")):
     inside = jax.shard_map(insitu.jit(talks), **specs)
     for fn in (inside, insitu.jit(jax.shard_map(talks, **specs))):
@@ -134,8 +136,10 @@ def test_a_fault_on_one_rank_ends_them_all(start, name):
     assert "went on" not in job.stdout
 
 
-def test_the_command_reports_a_rank_that_is_killed(start, tmp_path):
-    (tmp_path / "dies.py").write_text(PRELUDE + "if rank: os.kill(os.getpid(), 9)\nadd(x)")
+def test_the_command_passes_on_any_text_and_reports_a_rank_that_is_killed(start, tmp_path):
+    script = "print('50 \\xb5s', flush=True)\nadd(x)\nif rank: os.kill(os.getpid(), 9)\nadd(x)"
+    (tmp_path / "dies.py").write_text(PRELUDE + script)
     job = start("-m", "insitu", "run", "-n", 2, tmp_path / "dies.py")
     assert job.returncode != 0
     assert "a rank died" in job.stderr
+    assert job.stdout.count("50 µs") == 2

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from insitu.collectives.launch import launch, note_success
+from insitu.collectives.launch import as_rank, launch
 from insitu.collectives.world import abort, is_launched, join, world_of
 from insitu.errors import Error
 from insitu.hlo import Shape
@@ -38,14 +38,14 @@ def run_on_ranks(options: Namespace, run: Callable[[Namespace], int]) -> int:
 def _as_rank(options: Namespace, run: Callable[[Namespace], int]) -> int:
     rank = world_of(options.ranks).rank
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(options.ranks))
-    try:
-        status = run(options)
-    except Error as error:
-        print(f"insitu: rank {rank}: {error}", file=sys.stderr)
-        status = 1
-    if status:
-        abort(status)
-    note_success(rank)
+    with as_rank(rank):
+        try:
+            status = run(options)
+        except Error as error:
+            print(f"insitu: rank {rank}: {error}", file=sys.stderr)
+            status = 1
+        if status:
+            abort(status)
     return 0
 
 

@@ -7,20 +7,24 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from insitu.errors import Error
 
-_FOLDER = "INSITU_RANK_FOLDER"
+_FOLDER = "INSITU_RANK_FOLDER"  # has a file for each rank that has ended well, and one more:
+_STREAMS = "streams"  # the descriptors that ranks inherit, to use as their outputs
+_OUTPUTS = (1, 2)
+_FORKING = "mpiexec.gforker"
 
 
 def launcher() -> tuple[str, dict[str, str]]:
     """The command and its environment. MPICH's forking launcher opens no network port."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    if find_spec("mpi4py") and (command := shutil.which("mpiexec.gforker", path=path)):
+    if find_spec("mpi4py") and (command := shutil.which(_FORKING, path=path)):
         return command, {"UCX_TLS": "self,sm", **os.environ}
     if find_spec("mpi4py") and (command := shutil.which("mpiexec", path=path)):
         return command, dict(os.environ)
@@ -28,22 +32,33 @@ def launcher() -> tuple[str, dict[str, str]]:
 
 
 def launch(count: int, command: Sequence[str]) -> int:
-    """Run the command as each rank, which must call `note_success`. Returns the exit status."""
+    """Run the command as each rank, which must be inside `as_rank`. Returns the exit status."""
     mpiexec, environment = launcher()
-    with tempfile.TemporaryDirectory(prefix="insitu-") as folder:
+    with ExitStack() as stack:
+        folder = environment[_FOLDER] = stack.enter_context(TemporaryDirectory(prefix="insitu-"))
+        # The forking launcher closes a rank's output at the first byte that is not ASCII.
+        streams = [os.dup(stream) for stream in _OUTPUTS if mpiexec.endswith(_FORKING)]
+        for stream in streams:
+            stack.callback(os.close, stream)
+        Path(folder, _STREAMS).write_text(" ".join(map(str, streams)))
         arguments = [mpiexec, "-n", str(count), *command]
-        with subprocess.Popen(arguments, env=environment | {_FOLDER: folder}) as job:
-            before = signal.signal(signal.SIGTERM, lambda *_: job.send_signal(signal.SIGINT))
-            try:
-                status = job.wait()
-            finally:
-                signal.signal(signal.SIGTERM, before)
-        # The forking launcher ends the job when a signal kills a rank, but reports success.
-        if not status and len(os.listdir(folder)) < count:
+        job = stack.enter_context(subprocess.Popen(arguments, env=environment, pass_fds=streams))
+        before = signal.signal(signal.SIGTERM, lambda *_: job.send_signal(signal.SIGINT))
+        stack.callback(signal.signal, signal.SIGTERM, before)
+        status = job.wait()
+        # It also ends the job when a signal kills a rank, but reports success.
+        if not status and not all(Path(folder, str(rank)).exists() for rank in range(count)):
             raise Error("a rank died, so the job was ended")
     return status if status >= 0 else 128 - status
 
 
-def note_success(rank: int) -> None:
-    if folder := os.environ.get(_FOLDER):
+@contextmanager
+def as_rank(rank: int) -> Iterator[None]:
+    """Writes straight to the outputs of `launch`, and tells it if the block ends normally."""
+    folder = os.environ.pop(_FOLDER, None)
+    streams = Path(folder, _STREAMS).read_text().split() if folder else []
+    for given, own in zip(streams, _OUTPUTS, strict=False):
+        os.dup2(int(given), own)
+    yield
+    if folder:
         Path(folder, str(rank)).touch()

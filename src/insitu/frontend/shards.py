@@ -24,6 +24,11 @@ def own_index(sharding: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
 class Shard:
     """This rank's `data`, of an array whose `shape` is spread over the ranks as `sharding` says."""
 
+    def __new__(cls, data: Any = None, sharding: Any = None, *_: Any, **__: Any) -> Any:
+        """One device has no use for parts, and without ranks `insitu.jit` takes only arrays."""
+        is_whole = getattr(sharding, "num_devices", None) == 1
+        return jax.device_put(data, sharding) if is_whole else super().__new__(cls)
+
     def __init__(self, data: Any, sharding: Any, shape: tuple[int, ...] | None = None) -> None:
         self.data, self.sharding = data if hasattr(data, "dtype") else np.asarray(data), sharding
         self.shape = shape if shape is not None else _whole_shape(np.shape(data), sharding)
