@@ -1,4 +1,4 @@
-"""What each rank of a job runs, on a simulated GPU of its own: on_ranks.py CHECK..."""
+"""What each rank of a job runs, on a simulated GPU of its own: on_ranks.py [--gpu] CHECK..."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ from insitu.hlo import parse
 from insitu.reference import interpret_on_ranks
 
 world, driver = join(), Driver()
-device = simulated_device(driver)
+device = backend.default_device(world.rank) if "--gpu" in sys.argv else simulated_device(driver)
 A = "f32[200]"
 
 
@@ -157,7 +157,7 @@ def failure():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
+    for name in (argument for argument in sys.argv[1:] if argument != "--gpu"):
         globals()[name]()
         if not world.rank:
             print(f"passed {name}", flush=True)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from insitu.collectives.launch import launcher
 
 HERE = Path(__file__).parent
@@ -30,3 +32,10 @@ def test_transfers_and_captures_work_until_a_rank_waits_in_vain():
 def test_error_inside_nccl_ends_the_job():
     job = on_two_ranks("failure")
     assert job.returncode and "rank 1 ends the job: NCCL failed with status 6" in job.stderr
+
+
+def test_two_real_gpus(request, device):
+    if not request.config.getoption("--gpu", False) or device.call("cuDeviceGetCount") < 2:
+        pytest.skip("needs --gpu, and two of them")
+    job = on_two_ranks("--gpu", "transfers", "sharded_jit")
+    assert job.returncode == 0, job.stderr

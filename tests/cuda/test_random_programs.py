@@ -6,7 +6,8 @@ import pytest
 from on_device import AssemblingBackend
 
 from fuzz.trial import check_program, exact_program
-from insitu.cuda import blocks, fusions, recorder, reductions, sorting
+from insitu.cuda import blocks, fusions, placement, recorder, reductions, sorting
+from insitu.cuda.libraries import dots
 
 # Small programs reach the paths of large ones if the thresholds are low.
 THRESHOLDS = [
@@ -20,6 +21,9 @@ THRESHOLDS = [
     (fusions, "MIN_TILED_SIDE", [2]),
     (sorting, "MAX_ONE_PASS", [3, sorting.MAX_ONE_PASS]),
     (sorting, "FIRST_RUN", [3]),
+    (dots, "MIN_MULTIPLY_ADDS", [0, dots.MIN_MULTIPLY_ADDS]),
+    (dots, "MIN_MULTIPLY_ADDS_EACH", [0]),
+    (placement, "MIN_SWITCHED_BYTES", [1, placement.MIN_SWITCHED_BYTES]),
 ]
 
 

@@ -44,7 +44,9 @@ class Unplaced(c.Command):
         return self.for_host
 
 
-def place(step: Unplaced, layout: Layout, counters: Counters) -> list[Thunk]:
+def place(
+    step: Unplaced, layout: Layout, counters: Counters, new_handle: Callable[[], c.Handle]
+) -> list[Thunk]:
     """The command, between the copies that it needs."""
     thunk, (operands, results) = step.thunk, routine_windows(step.thunk)
     windows = list(dict.fromkeys([*operands, *results]))
@@ -64,7 +66,7 @@ def place(step: Unplaced, layout: Layout, counters: Counters) -> list[Thunk]:
         return step.make(Places(reads, writes, thunk.scratch and layout.place(thunk.scratch)))
 
     if switch:
-        handle = c.Handle(f"the offset of {step.name}")
+        handle = new_handle()
         before.append(handle_task(handle, switch.buffer, lambda at: _number_of_body(switch, at)))
         bodies: list[list[Thunk]] = [[make({switch.start: n})] for n in range(switch.greatest + 1)]
         command: c.Command = c.Switch(step.name, bodies, handle, resources={handle.name})

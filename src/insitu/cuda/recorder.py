@@ -105,7 +105,7 @@ class Recording:
     def _in_graph(self, step: t.Thunk, scope: _Scope) -> Iterator[t.Thunk]:
         """A loop or a branch that is too much for one block becomes commands around a body."""
         if isinstance(step, Unplaced):
-            placed = place(step, self.layout, scope.counters)
+            placed = place(step, self.layout, scope.counters, self._handle)
             self._note_users(placed)
             yield from placed
         elif not step.sequences or fits_in_block(step):

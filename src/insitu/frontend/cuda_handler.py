@@ -1,7 +1,8 @@
 """How XLA starts a program on a GPU: the CPU's handler, with a launch on XLA's own stream.
 
 Python records and patches the graphs, and then lists those that are ready. A call whose stream and
-addresses are in that list is launched from native code, without the GIL.
+addresses are in that list is launched from native code, without the GIL. Nothing else may launch
+the executable, as that would leave the list stale.
 """
 
 from __future__ import annotations
@@ -92,9 +93,10 @@ def _native_entry(ready_address: int, array_count: int, in_python: int) -> nativ
     f.call("pthread_mutex_lock", ready)
     graph = _graph_for(ready, table, array_count)
     can_launch = _is_on_stream(frame, _word(ready, _STREAM)) & graph.differs(0)
-    branches = [partial(_launch_natively, ready, graph), lambda: [f.constant(PRED, False)]]
-    (is_launched,) = f.switch(can_launch, branches)
-    branches = [lambda: [f.constant(POINTER, 0)], lambda: [f.call_for(POINTER, slow, table, frame)]]
+    not_launched = [f.constant(PRED, False), f.constant(POINTER, 0)]
+    branches = [partial(_launch_natively, ready, graph), lambda: not_launched]
+    is_launched, message = f.switch(can_launch, branches)
+    branches = [lambda: [message], lambda: [f.call_for(POINTER, slow, table, frame)]]
     f.returns(*f.switch(is_launched, branches))
     f.call("pthread_mutex_unlock", ready)
     f.unit.define(f, _ENTRY)
@@ -132,13 +134,14 @@ def _is_on_stream(frame: Value, stream: Value) -> Value:
 
 
 def _launch_natively(ready: Value, graph: Value) -> Values:
-    """Gives whether the graph has started."""
-    f = ready.f
+    """Gives whether the graph has started, and a message if something failed after that."""
+    f, no_message = ready.f, ready.f.constant(POINTER, 0)
 
     def launch() -> Values:
         status = f.call_for(S32, _word(ready, _LAUNCH), graph, _word(ready, _STREAM))
-        f.call_for(S32, _word(ready, _POP), f.allocate(POINTER_BYTES))  # It undoes a good push.
-        return [status.equals(0)]
+        is_popped = f.call_for(S32, _word(ready, _POP), f.allocate(POINTER_BYTES)).equals(0)
+        message = native.c_string(f, "the CUDA driver reported an error (cuCtxPopCurrent)")
+        return [status.equals(0), is_popped.select(no_message, message)]
 
     is_current = f.call_for(S32, _word(ready, _PUSH), _word(ready, _CONTEXT)).equals(0)
-    return f.switch(is_current, [launch, lambda: [f.constant(PRED, False)]])
+    return f.switch(is_current, [launch, lambda: [f.constant(PRED, False), no_message]])

@@ -17,32 +17,14 @@ from simulator import operations
 from simulator.errors import Refusal, require
 from simulator.graph_calls import GraphCalls
 from simulator.graphs import Work
-from simulator.kernels import DEFAULT_SHARED_BYTES, MAX_SHARED_BYTES, MAX_THREADS, Module, Processor
+from simulator.kernels import MAX_SHARED_BYTES, Module, Processor
 from simulator.libraries import LIBRARIES
 from simulator.memory import Memory
 from simulator.ptx import PtxError
 from simulator.streams import Event, Stream
 
 _CONTEXT = 0xC0
-_NEEDS_NO_CONTEXT = (
-    "cuInit",
-    "cuGet",
-    "cuDriver",
-    "cuDevice",
-    "cuCtxSet",
-    "cuCtxPush",
-    "cuCtxGet",
-    "cuPointer",
-)
-_ATTRIBUTES = {
-    "MULTIPROCESSOR_COUNT": 132,
-    "WARP_SIZE": 32,
-    "MAX_THREADS_PER_BLOCK": MAX_THREADS,
-    "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
-    "MAX_SHARED_MEMORY_PER_BLOCK": DEFAULT_SHARED_BYTES,
-    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": MAX_SHARED_BYTES,
-    "MEMORY_POOLS_SUPPORTED": 1,
-}
+_NEEDS_NO_CONTEXT = "cuInit", "cuGet", "cuDriver", "cuDevice", "cuCtxSet", "cuCtxPush"
 
 
 def _entry_point(name, method):
@@ -113,7 +95,7 @@ class Driver(GraphCalls):
 
     def admit(self, name):
         require(name not in self.failures, "the test says so", self.failures.get(name))
-        if not name.startswith(("cuInit", "cuGetError", "cuDriver")):
+        if not name.startswith(("cuInit", "cuDriver")):
             require(self.is_initialized, "cuInit has not been called", "NOT_INITIALIZED")
         if not name.startswith(_NEEDS_NO_CONTEXT):
             require(self.contexts()[-1], "this thread has no current context", "INVALID_CONTEXT")
@@ -161,14 +143,6 @@ class Driver(GraphCalls):
         found = cu.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
         return ctypes.cast(self.kept[-1], ctypes.c_void_p).value, found
 
-    def cuGetErrorName(self, error):
-        return cu.CUresult(error).name.encode()
-
-    def cuGetErrorString(self, error):
-        return (
-            cu.CUresult(error).name.removeprefix("CUDA_ERROR_").replace("_", " ").lower().encode()
-        )
-
     def cuDeviceGetCount(self):
         return self.devices
 
@@ -176,22 +150,16 @@ class Driver(GraphCalls):
         require(0 <= ordinal < self.devices, f"there is no device {ordinal}", "INVALID_DEVICE")
         return cu.CUdevice(ordinal)
 
-    def cuDeviceGetName(self, length, device):
-        return b"Simulated GPU".ljust(length, b"\0")
-
     def cuDeviceGetAttribute(self, attribute, device):
         major, minor = self.capability
         known = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
-        return (_ATTRIBUTES | known)[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+        return known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def cuDevicePrimaryCtxRetain(self, device):
         return cu.CUcontext(_CONTEXT)
 
     def cuCtxSetCurrent(self, context):
         self.contexts()[-1] = int(context or 0)
-
-    def cuCtxGetCurrent(self):
-        return cu.CUcontext(self.contexts()[-1])
 
     def cuCtxPushCurrent(self, context):
         self.check_context(context)
@@ -220,9 +188,6 @@ class Driver(GraphCalls):
         require(module.program.target <= 10 * major + minor, "the target is too new", "INVALID_PTX")
         return self.handle(cu.CUmodule, module)
 
-    def cuModuleLoadDataEx(self, image, count, options, values):
-        return Driver.cuModuleLoadData.__wrapped__(self, image)
-
     def cuModuleUnload(self, handle):
         self.drain()
         module = self.forget(cu.CUmodule, handle)
@@ -234,11 +199,6 @@ class Driver(GraphCalls):
         kernel = self.find(cu.CUmodule, module).kernels.get(name.decode())
         require(kernel, f"the module has no kernel {name}", "NOT_FOUND")
         return self.handle(cu.CUfunction, kernel)
-
-    def cuModuleGetGlobal(self, module, name):
-        found = self.find(cu.CUmodule, module).variables.get(name.decode())
-        require(found, f"the module has no variable {name}", "NOT_FOUND")
-        return cu.CUdeviceptr(found[0]), found[1]
 
     def cuFuncSetAttribute(self, function, attribute, value):
         kernel = self.find(cu.CUfunction, function)
@@ -290,9 +250,6 @@ class Driver(GraphCalls):
     def cuEventCreate(self, flags):
         return self.handle(cu.CUevent, Event())
 
-    def cuEventDestroy(self, event):
-        self.forget(cu.CUevent, event)
-
     def cuLaunchHostFunc(self, stream, function, data):
         self.submit(stream, Work("host", run=lambda: function(data)))
 
@@ -300,16 +257,10 @@ class Driver(GraphCalls):
         self.enqueue(self.stream(stream), lambda: None)
         self.find(cu.CUevent, event).reach = self.stream(stream).mark()
 
-    def cuEventSynchronize(self, event):
-        self.find(cu.CUevent, event).reach()
-
     def cuStreamWaitEvent(self, stream, event, flags):
         self.enqueue(self.stream(stream), self.find(cu.CUevent, event).reach)
 
     # Memory
-
-    def cuMemGetInfo(self):
-        return self.memory.capacity - self.memory.used, self.memory.capacity
 
     def cuMemAlloc(self, size):
         is_capturing = any(stream.capture and not stream.is_relaxed for stream in self.streams)
@@ -323,20 +274,6 @@ class Driver(GraphCalls):
     def cuMemFree(self, address):
         self.drain()
         self.memory.free(int(address))
-
-    def cuMemAllocAsync(self, size, stream):
-        self.enqueue(self.stream(stream), lambda: None)
-        return cu.CUdeviceptr(self.memory.allocate(size))
-
-    def cuMemFreeAsync(self, address, stream):
-        require(int(address) in self.memory.blocks, f"{address} is not an allocation")
-        self.enqueue(self.stream(stream), lambda: self.memory.free(int(address)))
-
-    def cuDeviceGetDefaultMemPool(self, device):
-        return cu.CUmemoryPool(_CONTEXT + 1)
-
-    def cuMemPoolSetAttribute(self, pool, attribute, value):
-        require(hasattr(value, "getPtr"), "a pool's attribute is a cuuint64_t")
 
     def upload(self, target, source, size, stream):
         self.memory.check(int(target), size)

@@ -32,20 +32,6 @@ class GraphCalls:
     def child_work(self, graph):
         return Child(self.find(cu.CUgraph, graph).clone())
 
-    def work_of(self, p):
-        match p.type.name.removeprefix("CU_GRAPH_NODE_TYPE_"):
-            case "KERNEL":
-                return self.kernel_work(p.kernel)
-            case "MEMCPY":
-                return self.copy_work(p.memcpy.copyParams, p.memcpy.copyCtx)
-            case "MEMSET":
-                return self.fill_work(p.memset, p.memset.ctx)
-            case "GRAPH":
-                return self.child_work(p.graph.graph)
-            case kind:
-                require(kind == "EMPTY", f"a {kind} node is not simulated here", "NOT_SUPPORTED")
-                return Work("empty")
-
     def nodes(self, handles, count):
         require(count <= len(handles or ()), "there are fewer dependencies than their count")
         return [self.find(cu.CUgraphNode, handle) for handle in (handles or ())[:count]]
@@ -95,8 +81,8 @@ class GraphCalls:
         return cu.CUgraphConditionalHandle(handle.cell.ctypes.data)
 
     def cuGraphAddNode(self, graph, dependencies, edge_data, count, p):
-        if p.type != cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL:
-            return self.add(graph, dependencies, count, self.work_of(p))
+        is_conditional = p.type == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        require(is_conditional, "other nodes have calls of their own", "NOT_SUPPORTED")
         graph, p = self.find(cu.CUgraph, graph), p.conditional
         self.check_context(p.ctx)
         handles = {h.cell.ctypes.data: h for outer in graph.lineage() for h in outer.handles}
@@ -121,21 +107,13 @@ class GraphCalls:
 
     # Capture
 
-    def begin_capture(self, handle, graph, frontier, mode):
+    def cuStreamBeginCapture(self, handle, mode):
         stream = self.stream(handle)
         is_default = stream is self.default_stream
         require(not is_default, "the default stream is captured", "STREAM_CAPTURE_UNSUPPORTED")
         require(not stream.capture, "the stream is being captured already", "ILLEGAL_STATE")
-        stream.capture, stream.frontier = graph, frontier
+        stream.capture, stream.frontier = Graph(), []
         stream.is_relaxed = mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-
-    def cuStreamBeginCapture(self, stream, mode):
-        self.begin_capture(stream, Graph(), [], mode)
-
-    def cuStreamBeginCaptureToGraph(self, stream, graph, dependencies, edge_data, count, mode):
-        self.begin_capture(
-            stream, self.find(cu.CUgraph, graph), self.nodes(dependencies, count), mode
-        )
 
     def cuStreamEndCapture(self, handle):
         stream = self.stream(handle)
@@ -168,6 +146,3 @@ class GraphCalls:
 
     def cuGraphExecChildGraphNodeSetParams(self, executable, node, child):
         self.set_work(executable, node, self.child_work(child))
-
-    def cuGraphExecNodeSetParams(self, executable, node, p):
-        self.set_work(executable, node, self.work_of(p))

@@ -67,7 +67,6 @@ class Module:
         for variable, offset in zip(variables, offsets, strict=True):
             block[offset:][: len(variable.initial)] = np.frombuffer(variable.initial, np.uint8)
         self.address = memory.add(block) if block.size else 0
-        self.variables = {v.name: (self.address + self.layout.of(v), v.size) for v in variables}
         self.kernels = {r.name: Kernel(self, r) for r in routines if r.is_kernel}
         self.is_loaded = True
 
