@@ -19,7 +19,7 @@ from insitu.hlo.shape import PRED, S32, S64, U8, DType
 
 Values = Sequence[Value]
 ASSUMED_TRIPS = 8
-MAX_TIGHT_LOOP_LINES = 12  # In a longer one, the arithmetic for addresses is lost in the work.
+MAX_TIGHT_LOOP_LINES = 12
 
 
 @dataclass(eq=False)
@@ -255,13 +255,21 @@ class Function:
         loop = Loop(phis[0], list(map(Value.first_lanes, phis[1:], lanes)))
         yield loop
         following = [x.spread(n).with_spare_lanes() for x, n in zip(loop.state, lanes, strict=True)]
-        step = self.emit(f"add nuw nsw {loop.index}, 1", S64)
-        if len(self.scopes[-1].lines) > MAX_TIGHT_LOOP_LINES:
-            # This hides the counter from LLVM's strength reduction, which is slow to compile.
-            step = self.emit(f"freeze {step}", S64)
+        step = self._next_index(loop.index, state)
         jump = f"br {step.differs(stop)}, label %{label}, label %{label}.end"
         self._close_loop(label, phis, [start, *state], [step, *following], jump)
         loop.state = list(map(Value.first_lanes, self.here(following), lanes))
+
+    def _next_index(self, index: Value, state: Values) -> Value:
+        """LLVM's strength reduction is slow, so a loop that it would not help hides its index.
+
+        It helps a tight loop, and one with counters of its own, which it can widen.
+        """
+        step = self.emit(f"add nuw nsw {index}, 1", S64)
+        has_counters = any(x.lanes == 1 and x.dtype.is_integer for x in state)
+        if has_counters or len(self.scopes[-1].lines) <= MAX_TIGHT_LOOP_LINES:
+            return step
+        return self.emit(f"freeze {step}", S64)
 
     def while_loop(
         self, state: Values, test: Callable[[Values], Value], body: Callable[[Values], Values]
