@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from insitu.codegen.elementwise import emit_elementwise
@@ -25,6 +26,14 @@ class Move(NamedTuple):
     size: int
     source: int
     target: int
+
+
+class _Loop(NamedTuple):
+    """The same, with numbers that may be known only at run time."""
+
+    trips: Operand
+    source: Operand
+    target: Operand
 
 
 class Ends(NamedTuple):
@@ -66,33 +75,39 @@ class Packer:
         self, moves: Sequence[Move], ends: Ends, panel: Move = _ONCE, count: Operand = 1
     ) -> None:
         """Copy `count` panels. The last of the `moves` within one is contiguous in the target."""
-        f, (*outer, last) = Function(ends.source.f.unit, [POINTER, POINTER, S64]), moves
-        panels = panel, f.parameters[2] if isinstance(count, Value) else count
+        caller, (*outer, last) = ends.source.f, moves
+        panels, pitch = _Loop(count, panel.source, panel.target), outer[-1].source if outer else 0
         across = next((move for move in outer if move.source == 1 and move.size > 1), None)
-        if last.source != 1 and last.size > 1 and across:
+        is_turned = across and last.source != 1 and last.size > 1
+        if across and is_turned:
             outer.remove(across)
-            loops = [panels, *((move, move.size) for move in outer)]
-            body = partial(self._transpose, across, last)
+            loops = [panels, *starmap(_Loop, outer)]
         else:  # Side by side panels are filled together, so that the source is read in long runs.
-            loops = [*((move, move.size) for move in outer), panels]
-            body = partial(self._copy, last, outer[-1].source if outer else 0)
-        self._nest(loops, Ends(*f.parameters[:2]), body)
-        ends.source.f.call(f.unit.define(f), *ends, ends.source.f.index(count))
+            loops = [*starmap(_Loop, outer), panels]
+        # The loops are arguments, so that products of other sizes share the function.
+        loops = [loop for loop in loops if isinstance(loop.trips, Value) or loop.trips > 1]
+        numbers = [caller.index(n) for n in (pitch, *chain(*loops))]
+        f = Function(caller.unit, [POINTER, POINTER, *[S64] * len(numbers)])
+        source, target, any_pitch, *given = f.parameters
+        body = partial(self._copy, last, any_pitch if self._is_sparse(last, pitch) else None)
+        if across and is_turned:
+            body = partial(self._transpose, across, last)
+        self._nest(
+            [_Loop(*given[n : n + 3]) for n in range(0, len(given), 3)], Ends(source, target), body
+        )
+        caller.call(f.unit.define(f), *ends, *numbers)
 
-    def _moved(self, ends: Ends, move: Move, steps: Operand) -> Ends:
+    def _moved(self, ends: Ends, move: Move | _Loop, steps: Operand = 1) -> Ends:
         source = ends.source.offset(steps * move.source, self.source_dtype)
         return Ends(source, ends.target.offset(steps * move.target, self.dtype))
 
-    def _nest(
-        self, loops: Sequence[tuple[Move, Operand]], ends: Ends, body: Callable[[Ends], None]
-    ) -> None:
+    def _nest(self, loops: Sequence[_Loop], ends: Ends, body: Callable[[Ends], None]) -> None:
         if not loops:
             body(ends)
             return
-        move, count = loops[0]
-        with ends.source.f.loop(0, count, ends) as loop:
+        with ends.source.f.loop(0, loops[0].trips, ends) as loop:
             self._nest(loops[1:], Ends(*loop.state), body)
-            loop.state = list(self._moved(Ends(*loop.state), move, 1))
+            loop.state = list(self._moved(Ends(*loop.state), loops[0]))
 
     def _in_pieces(
         self, move: Move, piece: int, unrolled: int, ends: Ends, body: Callable[[int, Ends], None]
@@ -100,8 +115,8 @@ class Packer:
         """`body` takes the size of a piece, and where it is."""
         looped = move.size // piece if move.size > unrolled * piece else 0
         if looped:
-            pieces = Move(looped, move.source * piece, move.target * piece)
-            self._nest([(pieces, looped)], ends, partial(body, piece))
+            pieces = _Loop(looped, move.source * piece, move.target * piece)
+            self._nest([pieces], ends, partial(body, piece))
         for at in range(looped * piece, move.size, piece):
             body(min(piece, move.size - at), self._moved(ends, move, at))
 
@@ -113,12 +128,16 @@ class Packer:
             x = join_lanes([f.load(source.offset(n * stride, dtype), dtype) for n in range(count)])
         return emit_elementwise(self.convert, [x]) if self.convert else x
 
-    def _copy(self, move: Move, pitch: int, ends: Ends) -> None:
+    def _is_sparse(self, run: Move, pitch: int) -> bool:
         """Short runs that are far apart defeat the processor's own prefetching."""
+        return run.source == 1 and run.size <= 4 * LINE // self.source_dtype.bytes < pitch
+
+    def _copy(self, move: Move, pitch: Value | None, ends: Ends) -> None:
+        """Given the `pitch` between runs, it fetches a later one."""
         f, dtype, is_contiguous = ends.source.f, self.source_dtype, move.source == 1
-        if is_contiguous and pitch * dtype.bytes > 4 * LINE and move.size * dtype.bytes <= 4 * LINE:
+        if pitch:
             for n in range(0, move.size, LINE // dtype.bytes):
-                ends.source.offset(PREFETCHED_ROWS * pitch + n, dtype).prefetch()
+                ends.source.offset(PREFETCHED_ROWS * pitch, dtype).offset(n, dtype).prefetch()
 
         def piece(count: int, ends: Ends) -> None:
             f.store(ends.target, self._load(ends.source, count, move.source))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from insitu.codegen.function import Function, Values
@@ -81,22 +81,35 @@ def sets_for(vectors: int) -> int:
 
 
 def emit_tile(tile: Tile, operands: Operands) -> None:
-    f, steps = operands.a.f, tile.depth[-1].size
+    f, (*outer, last) = operands.a.f, tile.depth
     vectors = _vectors(tile, f)
-    sizes = _Sizes(tile.rows.a, tile.rows.out, steps // _schedule(tile, tile.depth, vectors)[1])
+    sets, unrolled = _schedule(tile, tile.depth, vectors)
+    sizes = _Sizes(tile.rows.a, tile.rows.out, last.size // unrolled)
     if vectors * volume(tile.depth) <= MAX_INLINE_PRODUCTS and not tile.is_general:
         _emit_body(tile, operands, sizes)
         return
-    # A function of its own has every register to itself, and equal ones are compiled once.
-    arguments = [*operands, *map(f.index, sizes if tile.is_general else ())]
-    g = Function(f.unit, [argument.dtype for argument in arguments])
-    inside = Operands(*g.parameters[: len(operands)])
+    arguments, key = [*operands], (tile, operands.adds.constant)
     if tile.is_general:
-        sizes = _Sizes(*g.parameters[len(operands) :])
-    elif operands.adds.constant is not None:
-        inside = inside._replace(adds=g.constant(PRED, operands.adds.constant))
-    _emit_body(tile, inside, sizes)
-    f.call(f.unit.define(g), *arguments)
+        arguments += map(f.index, sizes)
+        depth = (*outer, last._replace(size=last.size % unrolled))
+        key = replace(tile, rows=Axis(tile.rows.size), depth=depth), (sets, unrolled)
+    if key not in f.unit.drafts:
+        f.unit.drafts[key] = _define(tile, arguments, sizes)
+    f.call(f.unit.drafts[key], *arguments)
+
+
+def _define(tile: Tile, arguments: Values, sizes: _Sizes) -> str:
+    """A function of its own has every register to itself."""
+    count = len(Operands._fields)
+    given = Operands(*arguments[:count])
+    f = Function(given.a.f.unit, [argument.dtype for argument in arguments])
+    operands = Operands(*f.parameters[:count])
+    if tile.is_general:
+        sizes = _Sizes(*f.parameters[count:])
+    elif given.adds.constant is not None:
+        operands = operands._replace(adds=f.constant(PRED, given.adds.constant))
+    _emit_body(tile, operands, sizes)
+    return f.unit.define(f)
 
 
 def _emit_body(tile: Tile, operands: Operands, sizes: _Sizes) -> None:
