@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -51,12 +52,22 @@ def _poison(program, byte):
     return [FillThunk(root, byte, replace(b, pool=None)) for b in targets if b.size]
 
 
-def fenced(array):
-    """A copy that ends where an unreadable page begins, so that a read past its end crashes."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    fence = ctypes.c_void_p(memory.ctypes.data + size)
-    ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0)
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+def fenced(array, at_start=False):
+    """A copy that ends, or starts, beside an unreadable page, so that going past it crashes."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for fence in (0, page + size):
+        address = ctypes.c_void_p(memory.ctypes.data + fence)
+        ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0)
+    start = page if at_start else page + size - array.nbytes
+    copy = np.ndarray(array.shape, array.dtype, memory, start)
     copy[...] = array
     return copy
+
+
+def call_fenced(executable, arguments, at_start):
+    """Its results are fenced too."""
+    commands, new_result = executable.commands, executable.commands._output
+    with mock.patch.object(commands, "_output", lambda *xs: fenced(new_result(*xs), at_start)):
+        return executable(*(fenced(argument, at_start) for argument in arguments))

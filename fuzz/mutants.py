@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 
 import insitu
-from fuzz.hostile import fenced
+from fuzz.hostile import call_fenced
 from insitu.hlo import OPS, parse, verify
 from insitu.hlo.shape import DTYPES
 
@@ -61,7 +61,8 @@ def try_mutant(hlo):
         return None
     rng = np.random.default_rng(0)
     arguments = [_small_integers(shape, rng) for shape in module.argument_shapes]
-    return module, arguments, executable(*map(fenced, arguments))
+    call_fenced(executable, arguments, at_start=True)
+    return module, arguments, call_fenced(executable, arguments, at_start=False)
 
 
 def _may_not_end(inst):

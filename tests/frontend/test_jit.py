@@ -267,6 +267,18 @@ def test_copies_error_refuses_only_a_loop_that_copies():
     assert any(copy.in_loop for copy in insitu.explain(strict, jnp.zeros(1000), True).copies)
 
 
+def test_any_name_stays_text():
+    name = 'a"b\\ }\n@x = <é>; /* insitu[strict](x)'
+
+    def fn(given):
+        with jax.named_scope(name):
+            return given[name].at[0].set(1)
+
+    fn.__name__ = name
+    assert insitu.jit(fn)({name: np.zeros(200)}).sum() == 1
+    assert "<é>" not in insitu.explain(fn, {name: np.zeros(200)}).html()
+
+
 def test_bad_options():
     with pytest.raises(insitu.Error, match="copies must be"):
         insitu.jit(smooth, copies="never")

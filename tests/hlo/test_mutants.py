@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from opcode_examples import EXAMPLES
 from support import assert_same
@@ -13,7 +15,7 @@ def has_one_answer(module, hlo, original):
     return same_functions and not any(map(has_effect, module.entry.instructions))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MUTANT_SEEDS", "8"))))
 def test_a_damaged_module_is_refused_or_runs_correctly(seed):
     ran = 0
     for name, example in EXAMPLES.items():

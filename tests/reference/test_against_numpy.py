@@ -62,3 +62,8 @@ def test_cholesky_gives_nan_only_for_the_matrix_that_fails():
     (got,) = interpret(parse(hlo), a)
     assert_same([got[0]], [scipy.linalg.cholesky(a[0])], 1e-10)
     assert np.isnan(got[1]).all()
+
+
+def test_the_cube_root_of_a_complex_number():
+    hlo = "ENTRY e { z = c64[] constant((0, 8))  ROOT root = c64[] cbrt(z) }"
+    np.testing.assert_allclose(interpret(parse(hlo))[0], 3**0.5 + 1j, rtol=1e-6)

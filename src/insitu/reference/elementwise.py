@@ -179,7 +179,7 @@ ELEMENTWISE: dict[str, Rule] = {
     "is-finite": _rounded(np.isfinite),
     "sqrt": _rounded(np.sqrt),
     "rsqrt": _rounded(lambda x: 1 / np.sqrt(x)),
-    "cbrt": _rounded(np.cbrt),
+    "cbrt": _rounded(lambda x: x ** (1 / 3) if x.dtype.kind == "c" else np.cbrt(x)),
     "exponential": _rounded(np.exp),
     "exponential-minus-one": _rounded(np.expm1),
     "exp2": _rounded(np.exp2),
