@@ -26,6 +26,7 @@ class Context(NamedTuple):
     inputs: jax.Array  # [rows, width]
     keys: jax.Array  # [rows], of indices, some out of range
     time: jax.Array
+    counts: jax.Array | None  # [rows], of steps. A gradient needs loops of known length instead.
 
 
 def _index(rng, c):
@@ -117,6 +118,7 @@ def _control(rng, depth, s, c):
 
     match rng.randrange(3 if depth == 0 else 5):
         case 0:
+            trips = c.counts[c.time] if depth and c.counts is not None else trips
             return lax.fori_loop(0, trips, lambda t, s: body(s, c._replace(time=t)), s)
         case 1 | 2:
             rows = (c.inputs if rng.random() < 0.7 else s.table)[:trips]
@@ -135,7 +137,8 @@ def traced_program(seed):
 
     def run(table, vector, weights, inputs, keys):
         s = State(jnp.sin(table), jnp.cos(vector), jnp.float32(0))
-        c = Context(jnp.sin(weights) / width, inputs / 8, keys * 2, jnp.int32(1))
+        counts = None if is_differentiated else keys % 4
+        c = Context(jnp.sin(weights) / width, inputs / 8, keys * 2, jnp.int32(1), counts)
         return _control(Random(body_seed), 0, s, c)
 
     def loss(*arguments):
@@ -147,10 +150,13 @@ def traced_program(seed):
 
     gradient = jax.value_and_grad(loss, sorted(rng.sample(range(4), rng.randint(1, 4))))
     function = rng.choice([run, run, gradient, gradient, gradient, derivative])
+    is_differentiated = function is gradient
     shapes = [(rows, width), (width,), (width, width), (rows, width), (rows,)]
-    if rng.random() < 0.3:
+    if rng.random() < 0.45:
         axes = [0, rng.choice([0, None]), None, rng.choice([0, None]), rng.choice([0, None])]
         function, batch = jax.vmap(function, axes), rng.choice([2, 3, 8])
+        if is_differentiated and rng.random() < 0.5:
+            function = jax.value_and_grad(lambda *xs: jax.vmap(loss, axes)(*xs).sum(), (0, 2))
         shapes = [(batch,) * (axis == 0) + dims for axis, dims in zip(axes, shapes, strict=True)]
     types = map(jax.ShapeDtypeStruct, shapes, [jnp.float32] * 4 + [jnp.int32])
     return jax.jit(function, keep_unused=True).lower(*types).as_text("hlo")

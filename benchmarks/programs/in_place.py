@@ -325,26 +325,41 @@ def batched_tree_searches(scale: int) -> Program:
     return jax.vmap(fn), (normals(53, 4, 512 * scale),)
 
 
+def _push(heap: Array, count: Array, value: Array) -> Tree:
+    def rise(carry: Tree) -> Tree:
+        heap, node = carry
+        parent = (node - 1) // 2
+        return heap.at[node].set(heap[parent]).at[parent].set(heap[node]), parent
+
+    def is_low(carry: Tree) -> Array:
+        heap, node = carry
+        return (node > 0) & (heap[node] < heap[(node - 1) // 2])
+
+    return lax.while_loop(is_low, rise, (heap.at[count].set(value), count))[0], count + 1
+
+
+@exact
+def batched_heap_pushes(scale: int) -> Program:
+    """Each member of a batch pushes on some steps: a `cond` around a loop, under `vmap`."""
+    size = 1_023 * scale
+
+    def fn(values: Array) -> Tree:
+        def step(state: Tree, value: Array) -> Tree:
+            return lax.cond(value % 4 > 0, lambda: _push(*state, value), lambda: state), None
+
+        return lax.scan(step, (jnp.zeros_like(values), 0), values)[0]
+
+    return jax.vmap(fn), (integers(90, 10**6, 4, size),)
+
+
 @exact
 def conditional_heap_pushes(scale: int) -> Program:
     """Pushes onto a heap, and then chooses between the old heap and the new."""
     size = 2_047 * scale
 
-    def push(heap: Array, count: Array, value: Array) -> Tree:
-        def rise(carry: Tree) -> Tree:
-            heap, node = carry
-            parent = (node - 1) // 2
-            return heap.at[node].set(heap[parent]).at[parent].set(heap[node]), parent
-
-        def is_low(carry: Tree) -> Array:
-            heap, node = carry
-            return (node > 0) & (heap[node] < heap[(node - 1) // 2])
-
-        return lax.while_loop(is_low, rise, (heap.at[count].set(value), count))[0], count + 1
-
     def fn(values: Array, wanted: Array) -> Tree:
         def step(state: Tree, x: Tree) -> Tree:
-            pushed = push(*state, x[0])
+            pushed = _push(*state, x[0])
             return jax.tree.map(lambda a, b: jnp.where(x[1], a, b), pushed, state), state[0][0]
 
         return lax.scan(step, (jnp.zeros(size, jnp.int32), 0), (values, wanted))
