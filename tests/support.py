@@ -39,6 +39,8 @@ def assert_same(got, want, tolerance=None):
     for ours, theirs in zip(got, want, strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        if not theirs.nbytes:  # NumPy would read past a token to convert it.
+            continue
         if theirs.dtype.name.startswith(("bool", "int", "uint")):
             np.testing.assert_array_equal(ours, theirs)
             continue
