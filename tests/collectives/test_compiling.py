@@ -226,8 +226,28 @@ ENTRY e {
 def test_the_text_of_a_shard_map_takes_one_rank_s_arrays():
     executable = insitu.compile(SHARD_MAP)
     assert (executable.ranks, [shape.dims for shape in executable.argument_shapes]) == (4, [(4, 3)])
-    with pytest.raises(insitu.Error, match="outside a shard_map"):
-        insitu.compile(SHARD_MAP.replace("ROOT", "")[:-1] + "z = f32[8,6] add(whole, x)\n}")
+
+
+CUT = 'custom_call_target="xla.sdy.GlobalToLocalShape"'
+
+
+@pytest.mark.parametrize(
+    ("hlo", "message"),
+    [
+        (SHARD_MAP[:-1] + "z = f32[8,6] add(whole, x) }", "outside a shard_map"),
+        (SHARD_MAP[:-1] + f"z = f32[4,3] custom-call(whole), {CUT} }}", "a second shard_map"),
+        (
+            SHARD_MAP.replace(
+                "f32[4,3] custom-call(x)", "(f32[4,3], f32[4,3]) custom-call(x, x)"
+            ).replace("negate(local)", "negate(local#1)"),
+            "twice",
+        ),
+    ],
+    ids=["work outside", "two in a row", "one array under two specs"],
+)
+def test_text_that_may_need_resharding_is_refused(hlo, message):
+    with pytest.raises(insitu.Error, match=message):
+        insitu.compile(hlo)
 
 
 def test_compiling_and_one_device_need_no_mpi():

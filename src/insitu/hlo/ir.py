@@ -119,6 +119,9 @@ class Module:
     result_shapes: list[Shape] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.note_signature()
+
+    def note_signature(self) -> None:
         self.argument_shapes = [leaf for p in self.entry.parameters for _, leaf in p.shape.leaves()]
         self.result_shapes = [leaf for _, leaf in self.entry.root.shape.leaves()]
 
