@@ -96,10 +96,8 @@ def _reverse(e: Elements, inst: Instruction, index: Index) -> Value:
 def _slice(e: Elements, inst: Instruction, index: Index) -> Value:
     (x,), ranges = inst.operands, inst.attrs["slice"]
     if x.shape.dims[1:] == index.dims[1:] and ranges[0].stride == 1 and not index.has_axes:
-        return e.at(
-            x,
-            Index(x.shape.dims, index.linear + ranges[0].start * (x.shape.size // x.shape.dims[0])),
-        )
+        skipped = ranges[0].start * (x.shape.size // x.shape.dims[0])
+        return e.at(x, Index(x.shape.dims, index.linear + skipped))
     axes = (axis * r.stride + r.start for axis, r in zip(index.axes(e.f), ranges, strict=True))
     return e.at(x, Index.at(x.shape.dims, axes))
 

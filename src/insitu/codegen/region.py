@@ -21,7 +21,7 @@ from insitu.codegen.index import Affine, Index
 from insitu.codegen.kernel import emit_at, iteration_dims
 from insitu.codegen.memory import Memory
 from insitu.codegen.small_arrays import FEW, InRegisters, Registers, chunks_of, rows_of
-from insitu.codegen.values import Value
+from insitu.codegen.values import Value, power_below
 from insitu.hlo import OPS, Computation, Instruction, Kind, Shape, kind_of
 from insitu.hlo.indexing import dot_sides, windows_of
 from insitu.hlo.ops import has_effect, overwritten_operands
@@ -189,11 +189,8 @@ class Region:
         return [self.registers.load(result, width) if small else _NOTHING for result in results]
 
     def reduce(self, inst: Instruction) -> list[Array]:
-        count, combine, axes = (
-            len(inst.operands) // 2,
-            inst.attrs["to_apply"],
-            inst.attrs["dimensions"],
-        )
+        count = len(inst.operands) // 2
+        combine, axes = inst.attrs["to_apply"], inst.attrs["dimensions"]
         kept = other_axes(inst.operands[0].shape.rank, axes)
         dims = inst.shape.leaves()[0][1].dims
         rows = [
@@ -245,7 +242,7 @@ class Region:
             rest = [product(xs[k : k + 1, n], ys[k : k + 1, n]) for k in range(whole, depth)]
             return total.of_terms([*total.across_lanes([total.of_terms(terms)], step), *rest])
 
-        step = min(width, 1 << depth.bit_length() - 1)
+        step = min(width, power_below(depth))
         if inst.shape.size * FEW <= depth or inst.shape.size == 1:
             chunks = chunks_of(inst.shape.dims, 1)
             return [

@@ -15,7 +15,7 @@ import numpy as np
 from insitu.codegen.function import Function
 from insitu.codegen.index import Affine
 from insitu.codegen.memory import Memory
-from insitu.codegen.values import Value, join_lanes
+from insitu.codegen.values import Value, join_lanes, power_above
 from insitu.hlo import DType, Shape
 from insitu.hlo.ops import DIVISION_COST
 from insitu.hlo.shape import Array, Dims
@@ -37,10 +37,6 @@ def chunks_of(dims: Dims, width: int) -> list[range]:
         return rows_of(dims, width)
     step = width // row * row
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 class Registers:
@@ -76,7 +72,7 @@ class Registers:
     def pack(self, numbers: Sequence[int]) -> Value:
         """A value that starts with these elements. It has one lane, or a power of two."""
         places = [self.places[n] for n in numbers]
-        first, lanes = places[0][0], _power_of_two(len(numbers))
+        first, lanes = places[0][0], power_above(len(numbers))
         if len(set(numbers)) == 1 and (first.lanes == 1 or lanes == 1):
             return self.scalar(numbers[0])
         if first.lanes == lanes and all(p[0] is first and p[1] == n for n, p in enumerate(places)):
@@ -118,7 +114,7 @@ class Registers:
 
     def packed(self, array: Array, chunks: Sequence[range]) -> list[Value]:
         flat = array.ravel().tolist()
-        return [self.pack(flat[c.start : c.stop]).spread(_power_of_two(len(c))) for c in chunks]
+        return [self.pack(flat[c.start : c.stop]).spread(power_above(len(c))) for c in chunks]
 
     def map(
         self,

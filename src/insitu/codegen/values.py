@@ -24,6 +24,16 @@ _NAMED_TYPES = {PRED: "i1", F32: "float", F64: "double", POINTER: "ptr"}
 _PREDICATES = {"EQ": "eq", "NE": "ne", "LT": "lt", "LE": "le", "GT": "gt", "GE": "ge"}
 
 
+def power_above(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def power_below(count: int) -> int:
+    """The greatest power of two that is at most `count`."""
+    return 1 << count.bit_length() - 1
+
+
 def is_native_float(dtype: DType) -> bool:
     """Other floating-point types are held as their bits."""
     return dtype is F32 or dtype is F64
@@ -115,13 +125,11 @@ class Value:
 
     def padded(self) -> Value:
         """With the last lane repeated, up to a power of two."""
-        lanes = 1 << (self.lanes - 1).bit_length()
-        return self.shuffle([min(n, self.lanes - 1) for n in range(lanes)])
+        return self.shuffle([min(n, self.lanes - 1) for n in range(power_above(self.lanes))])
 
     def with_spare_lanes(self) -> Value:
         """Likewise, but free of cost, because nothing may read the lanes that it adds."""
-        lanes = 1 << (self.lanes - 1).bit_length()
-        return self.shuffle([min(n, self.lanes) for n in range(lanes)])
+        return self.shuffle([min(n, self.lanes) for n in range(power_above(self.lanes))])
 
     def first_lanes(self, count: int) -> Value:
         return self.shuffle(range(count))
@@ -302,31 +310,3 @@ def join_lanes(scalars: Sequence[Value]) -> Value:
         if scalar.ref != first.ref:
             vector = vector.with_lane(n, scalar)
     return vector
-
-
-def interleave(columns: Sequence[Value]) -> list[Value]:
-    """As many vectors again, which hold every column's first lane, then its second, and so on."""
-    count, lanes = len(columns), columns[0].lanes
-    rows = []
-    for start in range(0, count * lanes, lanes):
-        row = columns[0].shuffle([n // count for n in range(start, start + lanes)])
-        for c, column in enumerate(columns[1:], 1):
-            places = enumerate(range(start, start + lanes))
-            row = row.shuffle(
-                [lanes + n // count if n % count == c else i for i, n in places], column
-            )
-        rows.append(row)
-    return rows
-
-
-def transposed(rows: Sequence[Value], lane: int) -> Value:
-    """One lane of each row of a square whose side is a power of two.
-
-    All its lanes together share one network of shuffles.
-    """
-    side, bit = len(rows), 1
-    while len(rows) > 1:
-        picks = [n & ~bit | lane & bit | (side if n & bit else 0) for n in range(side)]
-        rows = [x.shuffle(picks, y) for x, y in zip(rows[::2], rows[1::2], strict=True)]
-        bit *= 2
-    return rows[0]

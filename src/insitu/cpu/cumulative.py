@@ -31,10 +31,8 @@ class _Totals:
         self.initial = [scalar.load(Affine()) for scalar in arrays[count : 2 * count]]
         self.length, self.inner = shapes[0].dims[axis], math.prod(shapes[0].dims[axis + 1 :])
         self.width = min(self.f.target.lanes(shape.dtype) for shape in shapes)
-        self.is_reverse, self.combine = (
-            inst.attrs["is_reverse"],
-            Combiner.of(inst.called[0]).combine,
-        )
+        self.is_reverse = inst.attrs["is_reverse"]
+        self.combine = Combiner.of(inst.called[0]).combine
         is_sum = plain_opcode(inst.called[0]) == "add" and shapes[0].dtype is F32
         self.carries_wide = is_sum and self.length > LONG_SUM
 
@@ -75,9 +73,8 @@ class _Totals:
         for lanes in (self.width, self.length % self.width):
             if not lanes or not (count := (self.length - done) // lanes):
                 continue
-            with self.f.loop(
-                0, count, [x.shuffle(range(min(x.lanes, lanes))) for x in total]
-            ) as loop:
+            total = [x.first_lanes(min(x.lanes, lanes)) for x in total]
+            with self.f.loop(0, count, total) as loop:
                 step = Affine.of(loop.index, count - 1) * lanes + done
                 at = base + self.row(step, lanes) + Affine.each_lane(lanes)
                 local = self.within_vector(self.load(self.inputs, at), lanes)

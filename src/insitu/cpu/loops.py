@@ -17,7 +17,7 @@ from insitu.codegen.index import Affine
 from insitu.codegen.kernel import independent_axes, iteration_dims, row_reductions
 from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
-from insitu.codegen.values import Value
+from insitu.codegen.values import Value, power_below
 from insitu.cpu.launch import Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
 from insitu.cpu.sweeps import Sweeps
@@ -50,9 +50,8 @@ class FusionArguments:
         operands = zip(self.body.parameters, self.site.operands, strict=True)
         sources = {x: Memory(inside[p.ref], x.shape, p.ref not in written) for x, p in operands}
         results = zip(self.site.results, self.body.root.shape.leaves(), strict=True)
-        return Elements(share.f, sources), [
-            Memory(inside[p.ref], shape) for p, (_, shape) in results
-        ]
+        targets = [Memory(inside[p.ref], shape) for p, (_, shape) in results]
+        return Elements(share.f, sources), targets
 
 
 def emit_loop_kernel(site: Site) -> None:
@@ -80,8 +79,8 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
             for refined, cuts in kernel.refinements():
                 consider(refined, cuts, 1)
     best = min(kernels, key=lambda kernel: kernel.price)
-    nest = _for_huge_arrays(best.nest, arguments.body)
-    return _Kernel(arguments, nest, {}, math.inf) if nest else best
+    better = _for_huge_arrays(best.nest, arguments.body)
+    return _Kernel(arguments, better, {}, math.inf) if better else best
 
 
 def _for_huge_arrays(nest: Nest, body: Computation) -> Nest | None:
@@ -98,7 +97,7 @@ def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
 
     def rows(first: int, lanes: int, stop: int = len(dims)) -> Rows:
         length = math.prod(dims[first:stop])
-        lanes = min(lanes, length if length < width else 1 << length.bit_length() - 1)
+        lanes = min(lanes, length if length < width else power_below(length))
         return Rows(dims, first, stop, lanes, width, independent)
 
     if root.opcode == "scatter":

@@ -12,7 +12,8 @@ from insitu.codegen.elemental import Elements
 from insitu.codegen.index import Affine, Index, weighted_sum
 from insitu.codegen.kernel import emit_at
 from insitu.codegen.memory import MAX_SHUFFLED_STRIDE, Memory
-from insitu.codegen.values import Value, interleave
+from insitu.codegen.values import Value, power_below
+from insitu.cpu.lanes import interleave
 from insitu.hlo import Instruction
 from insitu.hlo.shape import Dims, row_major_strides
 
@@ -91,7 +92,7 @@ class Rows(Nest):
         """LLVM takes a vector of several registers apart unless their number is a power of two."""
         left = self.length % self.lanes
         while left:
-            lanes = left if left < self.width else 1 << left.bit_length() - 1
+            lanes = left if left < self.width else power_below(left)
             self._emit(body, outer, Affine.each_lane(lanes) + (self.length - left))
             left -= lanes
 

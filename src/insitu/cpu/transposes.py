@@ -10,8 +10,9 @@ from insitu.codegen.elemental import Elements, Source
 from insitu.codegen.function import Function
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.memory import MAX_SHUFFLED_STRIDE, Memory
-from insitu.codegen.values import Value, transposed
+from insitu.codegen.values import Value
 from insitu.cpu.bulk import finish_streaming, stream_bytes
+from insitu.cpu.lanes import transposed
 from insitu.cpu.nests import Body, Nest
 from insitu.hlo import DType, Instruction, Kind, kind_of
 from insitu.hlo.shape import Dims

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from insitu.codegen.target import Target
+from insitu.codegen.values import power_below
 from insitu.cpu.fft import real, steps, tables
 from insitu.cpu.fft.steps import Side, Step
 from insitu.hlo import DType, Instruction, Module
@@ -176,4 +177,4 @@ class _Transforms:
 
     def fitting(self, *counts: int) -> int:
         """The most lanes, a power of two, that none of these counts is below."""
-        return 1 << min(self.lanes, *counts).bit_length() - 1
+        return power_below(min(self.lanes, *counts))

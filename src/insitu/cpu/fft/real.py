@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from insitu.codegen.function import Function
-from insitu.codegen.values import Operand, Value
+from insitu.codegen.values import Operand, Value, power_below
 from insitu.cpu.fft.butterflies import Complex
 from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.hlo import DType, HloError
@@ -50,7 +50,7 @@ def _emit(site: Site) -> None:
 
 def _kernel(step: Untangling, dtype: DType, share: Share) -> None:
     f, half, (*arrays, twiddles) = share.f, step.half, share.arguments
-    lanes = min(f.target.lanes(dtype), 1 << (half - 1).bit_length() - 1)
+    lanes = min(f.target.lanes(dtype), power_below(half - 1))
     vectors = -(-(half - 1) // lanes)
     with f.loop(share.begin, share.end, trips=share.units) as unit:
         row, block = unit.index / step.blocks, unit.index % step.blocks

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from insitu.codegen.values import power_above
 from insitu.hlo.shape import Array, DType
 
 ODD_RADICES = (13, 11, 7, 5, 3)
@@ -31,8 +32,7 @@ def radices(length: int) -> list[int]:
 
 def convolution_length(least: int) -> int:
     """The first length from `least` that is quick to transform."""
-    shifts = ((odd, (-(-least // odd) - 1).bit_length()) for odd in (1, 3, 5))
-    return min(odd << shift for odd, shift in shifts)
+    return min(odd * power_above(-(-least // odd)) for odd in (1, 3, 5))
 
 
 def two_factors(length: int, lanes: int) -> tuple[int, int]:

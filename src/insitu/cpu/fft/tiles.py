@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from insitu.codegen.function import Function
-from insitu.codegen.values import Operand, Value, intrinsic_suffix, transposed
+from insitu.codegen.values import Operand, Value, intrinsic_suffix
 from insitu.cpu.fft.butterflies import Complex, butterfly
+from insitu.cpu.lanes import transposed
 from insitu.hlo import DType
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from insitu.codegen.function import Values
 from insitu.codegen.index import Affine
-from insitu.codegen.values import Value, integer_like
-from insitu.cpu.products.lanes import power_of_two, resized
+from insitu.codegen.values import Value, integer_like, power_above
+from insitu.cpu.lanes import resized
 from insitu.cpu.products.packing import Ends, Move, Packer
 from insitu.hlo import DType
 from insitu.hlo.lapack import LapackCall
@@ -21,7 +21,7 @@ class _Workspace:
 
     def __init__(self, like: Value, dtype: DType, rows: int, columns: int) -> None:
         self.f, self.dtype, self.rows, self.columns = like.f, dtype, rows, columns
-        self.lanes = min(VECTORS_PER_CHUNK * self.f.target.lanes(dtype), power_of_two(columns))
+        self.lanes = min(VECTORS_PER_CHUNK * self.f.target.lanes(dtype), power_above(columns))
         self.chunks = -(-columns // self.lanes)
         self.pitch = self.chunks * self.lanes
         self.start = self.f.allocate(rows * self.pitch * dtype.bytes)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from insitu.codegen.target import Target
+from insitu.codegen.values import power_above
 from insitu.cpu.launch import MIN_TASK_COST
 from insitu.cpu.products.contraction import Axes, Axis, volume
-from insitu.cpu.products.lanes import power_of_two
 from insitu.cpu.products.tiling import L1_BYTES, MIN_REUSE_FOR_PACKING, Tiling
 from insitu.cpu.support import LINE
 
@@ -68,7 +68,7 @@ class Blocking:
     def packed_width(self) -> int:
         width, lanes = self.tiling.width, self.target.lanes(self.tiling.dtype)
         rest = width % lanes
-        return width if self.tiling.along_depth or not rest else width - rest + power_of_two(rest)
+        return width if self.tiling.along_depth or not rest else width - rest + power_above(rest)
 
     def _in_lines(self, elements: int) -> int:
         per_line = LINE // self.tiling.dtype.bytes

@@ -11,7 +11,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from insitu.cpu.products.views import Run, Runs, View, joined, split, stride_of, view_of, whole
+from insitu.cpu.products.views import (
+    Run,
+    Runs,
+    View,
+    joined,
+    size_of,
+    split,
+    stride_of,
+    view_of,
+    whole,
+)
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
 
@@ -124,7 +134,7 @@ def _convolution_groups(
 
 
 def _grouped(axis: Runs, count: int) -> tuple[Runs, ...]:
-    parts = split(axis, (count, math.prod(run.size for run in axis) // count))
+    parts = split(axis, (count, size_of(axis) // count))
     if parts is None:
         raise _NotStrided
     return parts

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import NamedTuple
 
 from insitu.codegen.elementwise import emit_elementwise
 from insitu.codegen.function import Function
-from insitu.codegen.values import POINTER, Operand, Value, join_lanes
-from insitu.cpu.products import lanes
+from insitu.codegen.values import POINTER, Operand, Value, join_lanes, power_above
+from insitu.cpu import lanes
 from insitu.cpu.support import LINE
 from insitu.hlo import DType, Instruction
 from insitu.hlo.shape import S64
@@ -75,27 +75,30 @@ class Packer:
         self, moves: Sequence[Move], ends: Ends, panel: Move = _ONCE, count: Operand = 1
     ) -> None:
         """Copy `count` panels. The last of the `moves` within one is contiguous in the target."""
-        caller, (*outer, last) = ends.source.f, moves
-        panels, pitch = _Loop(count, panel.source, panel.target), outer[-1].source if outer else 0
+        (*outer, last), panels = moves, _Loop(count, panel.source, panel.target)
         across = next((move for move in outer if move.source == 1 and move.size > 1), None)
-        is_turned = across and last.source != 1 and last.size > 1
-        if across and is_turned:
+        if last.source != 1 and last.size > 1 and across:
             outer.remove(across)
             loops = [panels, *starmap(_Loop, outer)]
+            self._call(loops, ends, partial(self._transpose, across, last))
         else:  # Side by side panels are filled together, so that the source is read in long runs.
-            loops = [*starmap(_Loop, outer), panels]
-        # The loops are arguments, so that products of other sizes share the function.
+            loops, pitch = [*starmap(_Loop, outer), panels], outer[-1].source if outer else 0
+            ahead = [PREFETCHED_ROWS * pitch] if self._is_sparse(last, pitch) else []
+            self._call(loops, ends, partial(self._copy, last), *ahead)
+
+    def _call(self, loops: list[_Loop], ends: Ends, body: Callable[..., None], *more: int) -> None:
+        """The loops are a function's arguments, so that products of other sizes share it.
+
+        `body` takes where it is, and then `more`.
+        """
         loops = [loop for loop in loops if isinstance(loop.trips, Value) or loop.trips > 1]
-        numbers = [caller.index(n) for n in (pitch, *chain(*loops))]
+        caller, numbers = ends.source.f, [*chain(*loops), *more]
         f = Function(caller.unit, [POINTER, POINTER, *[S64] * len(numbers)])
-        source, target, any_pitch, *given = f.parameters
-        body = partial(self._copy, last, any_pitch if self._is_sparse(last, pitch) else None)
-        if across and is_turned:
-            body = partial(self._transpose, across, last)
-        self._nest(
-            [_Loop(*given[n : n + 3]) for n in range(0, len(given), 3)], Ends(source, target), body
-        )
-        caller.call(f.unit.define(f), *ends, *numbers)
+        given = iter(f.parameters)
+        start, inside = Ends(*islice(given, 2)), [_Loop(*islice(given, 3)) for _ in loops]
+        rest = list(given)
+        self._nest(inside, start, lambda ends: body(ends, *rest))
+        caller.call(f.unit.define(f), *ends, *map(caller.index, numbers))
 
     def _moved(self, ends: Ends, move: Move | _Loop, steps: Operand = 1) -> Ends:
         source = ends.source.offset(steps * move.source, self.source_dtype)
@@ -132,12 +135,12 @@ class Packer:
         """Short runs that are far apart defeat the processor's own prefetching."""
         return run.source == 1 and run.size <= 4 * LINE // self.source_dtype.bytes < pitch
 
-    def _copy(self, move: Move, pitch: Value | None, ends: Ends) -> None:
-        """Given the `pitch` between runs, it fetches a later one."""
+    def _copy(self, move: Move, ends: Ends, ahead: Value | None = None) -> None:
+        """It fetches the run that is so many elements `ahead`."""
         f, dtype, is_contiguous = ends.source.f, self.source_dtype, move.source == 1
-        if pitch:
+        if ahead:
             for n in range(0, move.size, LINE // dtype.bytes):
-                ends.source.offset(PREFETCHED_ROWS * pitch, dtype).offset(n, dtype).prefetch()
+                ends.source.offset(ahead, dtype).offset(n, dtype).prefetch()
 
         def piece(count: int, ends: Ends) -> None:
             f.store(ends.target, self._load(ends.source, count, move.source))
@@ -152,7 +155,7 @@ class Packer:
         def block(count: int, length: int, ends: Ends) -> None:
             starts = (self._moved(ends, last, n).source for n in range(count))
             rows = [lanes.resized(self._load(start, length), group) for start in starts]
-            rows += rows[:1] * (max(group, lanes.power_of_two(count)) - count)
+            rows += rows[:1] * (max(group, power_above(count)) - count)
             squares = [lanes.concatenated(rows[n::group]) for n in range(group)]
             for n, vector in enumerate(lanes.transposed_groups(squares)[:length]):
                 f.store(self._moved(ends, across, n).target, lanes.resized(vector, count))

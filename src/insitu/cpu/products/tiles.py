@@ -7,15 +7,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from insitu.codegen.function import Function, Values
-from insitu.codegen.values import Operand, Value
+from insitu.codegen.values import Operand, Value, power_above, power_below
+from insitu.cpu.lanes import group_lanes, lane_sums, load_first, resized
 from insitu.cpu.products.contraction import Axes, Axis, volume
-from insitu.cpu.products.lanes import (
-    group_lanes,
-    lane_sums,
-    load_first,
-    power_of_two,
-    resized,
-)
 from insitu.cpu.support import LINE
 from insitu.hlo import DType
 from insitu.hlo.shape import PRED
@@ -142,7 +136,7 @@ def _along_columns(tile: Tile, operands: Operands, sizes: _Sizes) -> Results:
     offsets = [*map(_opaque, _row_offsets(tile, operands, sizes.a_pitch * dtype.bytes))]
 
     def load(pointer: Value, count: int, is_padded: bool) -> Value:
-        lanes = power_of_two(count)
+        lanes = power_above(count)
         return load_first(pointer, dtype, lanes if is_padded else count, lanes)
 
     def step(a: Value, b: Value, totals: Values) -> list[Value]:
@@ -159,7 +153,7 @@ def _along_columns(tile: Tile, operands: Operands, sizes: _Sizes) -> Results:
         return result
 
     places = [(row, n, count) for row in rows for n, count in parts]
-    zeros = [f.constant(dtype, 0).spread(power_of_two(count)) for *_, count in places]
+    zeros = [f.constant(dtype, 0).spread(power_above(count)) for *_, count in places]
     totals = _through_depth(tile, tile.depth, operands, zeros, step, sizes.trips)
     return [(row, n, resized(x, count)) for (row, n, count), x in zip(places, totals, strict=True)]
 
@@ -168,7 +162,7 @@ def _parts(size: int, lanes: int) -> list[tuple[int, int]]:
     """The first column and the length of each. One long vector compiles faster than several."""
     parts, first = [], 0
     while rest := size - first:
-        parts.append((first, rest if rest < lanes else 1 << rest.bit_length() - 1))
+        parts.append((first, rest if rest < lanes else power_below(rest)))
         first += parts[-1][1]
     return parts
 
@@ -186,7 +180,7 @@ def _multiply_add(x: Value, y: Value, total: Value) -> Value:
 def _along_depth(tile: Tile, operands: Operands) -> Results:
     f, dtype, rows, columns = operands.a.f, tile.dtype, tile.rows, tile.columns
     *outer, last = tile.depth
-    lanes = max(min(f.target.lanes(dtype), power_of_two(last.size)), group_lanes(dtype))
+    lanes = max(min(f.target.lanes(dtype), power_above(last.size)), group_lanes(dtype))
     whole, left = divmod(last.size, lanes)
 
     def step_of(count: int) -> Step:

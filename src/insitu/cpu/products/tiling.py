@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from insitu.codegen.target import Target
+from insitu.cpu.lanes import group_lanes
 from insitu.cpu.products.contraction import Axes, Axis, Contraction, volume
-from insitu.cpu.products.lanes import group_lanes
 from insitu.cpu.products.tiles import CHAINS, sets_for
 from insitu.hlo import DType
 

@@ -10,7 +10,7 @@ from insitu.codegen.elementwise import apply_scalar_code, total_order_key
 from insitu.codegen.formats import widen
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine
-from insitu.codegen.values import Value, integer_like
+from insitu.codegen.values import Value, integer_like, power_above
 from insitu.cpu.sorting.rows import Row, fold_range, in_vectors, on_stack
 from insitu.hlo import DType
 from insitu.hlo.shape import S32, S64
@@ -49,7 +49,7 @@ def ranks_of(
 
     Counting is quadratic, but it has no branches that depend on the data, and no set-up.
     """
-    lanes = min(2 * f.target.lanes(dtypes[0]), 1 << (length - 1).bit_length())
+    lanes = min(2 * f.target.lanes(dtypes[0]), power_above(length))
     blocks, counter = -(-length // lanes), dtypes[0]
     held, ranks = on_stack(f, dtypes, blocks * lanes), on_stack(f, [counter], blocks * lanes)
 

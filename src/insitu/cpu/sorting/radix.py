@@ -13,7 +13,7 @@ from functools import partial
 
 from insitu.analysis.sort_keys import Key
 from insitu.codegen.function import Function, Values
-from insitu.codegen.values import Value, integer_like
+from insitu.codegen.values import Value, integer_like, power_below
 from insitu.cpu.sorting.keys import key_of, type_of
 from insitu.cpu.sorting.rows import Row, in_vectors, on_stack, row_bytes, row_in
 from insitu.hlo import DType
@@ -32,7 +32,7 @@ def _block_length(dtypes: Sequence[DType], length: int) -> int | None:
     if row_bytes(dtypes, length) <= MAX_SPARE_ROW_BYTES or length <= 2 * BUCKETS * MIN_BLOCK:
         return None
     best = math.isqrt(length * U32.bytes // (BUCKETS * sum(dtype.bytes for dtype in dtypes)))
-    return max(1 << best.bit_length() >> 1, MIN_BLOCK)
+    return power_below(max(best, MIN_BLOCK))
 
 
 def spare_bytes(dtypes: Sequence[DType], length: int) -> int:
@@ -56,10 +56,8 @@ def _increment(table: Row, at: Value) -> Value:
 def radix_sort(
     f: Function, keys: list[Key], length: int, given: Row, result: Row, spare: Value
 ) -> None:
-    counts, block = (
-        _copy_and_count(f, keys, length, given, result),
-        _block_length(given.dtypes, length),
-    )
+    counts = _copy_and_count(f, keys, length, given, result)
+    block = _block_length(given.dtypes, length)
 
     def run_pass(bucket: Bucket, counts: Row, state: Values) -> Values:
         source, target = given.at(state[: len(state) // 2]), given.at(state[len(state) // 2 :])
@@ -73,10 +71,8 @@ def radix_sort(
     for key in keys[::-1]:
         digits = type_of(key).bits // DIGIT_BITS
         with f.loop(0, digits, state) as digit:
-            bucket, mine = (
-                partial(_bucket, key, digit.index * DIGIT_BITS),
-                counts.moved(digit.index * BUCKETS),
-            )
+            bucket = partial(_bucket, key, digit.index * DIGIT_BITS)
+            mine = counts.moved(digit.index * BUCKETS)
             first = given.at(digit.state[: len(given.pointers)]).load(0)
             all_agree = mine.load(bucket(first))[0].equals(length)
             run, skip = partial(run_pass, bucket, mine, digit.state), digit.state.copy

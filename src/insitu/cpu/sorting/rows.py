@@ -66,9 +66,8 @@ def fold_range(
 ) -> list[Value]:
     """A counted loop whose range may be empty."""
     initial = [f.index(start), *state]
-    return f.while_loop(initial, lambda s: s[0] < stop, lambda s: [s[0] + 1, *step(s[0], s[1:])])[
-        1:
-    ]
+    final = f.while_loop(initial, lambda s: s[0] < stop, lambda s: [s[0] + 1, *step(s[0], s[1:])])
+    return final[1:]
 
 
 def in_vectors(f: Function, length: int, lanes: int, body: Callable[[Value, int], None]) -> None:

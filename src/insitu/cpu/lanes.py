@@ -16,10 +16,6 @@ def group_lanes(dtype: DType) -> int:
     return GROUP_BYTES // max(dtype.bytes, 4)
 
 
-def power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def resized(x: Value, lanes: int) -> Value:
     """The first lanes of a value. Any that it lacks are arbitrary."""
     return x.shuffle([n % x.lanes for n in range(lanes)])
@@ -45,6 +41,34 @@ def concatenated(parts: Sequence[Value]) -> Value:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [x.shuffle(range(2 * x.lanes), y) for x, y in pairs]
     return parts[0]
+
+
+def interleave(columns: Sequence[Value]) -> list[Value]:
+    """As many vectors again, which hold every column's first lane, then its second, and so on."""
+    count, lanes = len(columns), columns[0].lanes
+    rows = []
+    for start in range(0, count * lanes, lanes):
+        row = columns[0].shuffle([n // count for n in range(start, start + lanes)])
+        for c, column in enumerate(columns[1:], 1):
+            places = enumerate(range(start, start + lanes))
+            row = row.shuffle(
+                [lanes + n // count if n % count == c else i for i, n in places], column
+            )
+        rows.append(row)
+    return rows
+
+
+def transposed(rows: Sequence[Value], lane: int) -> Value:
+    """One lane of each row of a square whose side is a power of two.
+
+    All its lanes together share one network of shuffles.
+    """
+    side, bit = len(rows), 1
+    while len(rows) > 1:
+        picks = [n & ~bit | lane & bit | (side if n & bit else 0) for n in range(side)]
+        rows = [x.shuffle(picks, y) for x, y in zip(rows[::2], rows[1::2], strict=True)]
+        bit *= 2
+    return rows[0]
 
 
 def _zipped(x: Value, y: Value) -> tuple[Value, Value]:
