@@ -7,12 +7,12 @@ import argparse
 import multiprocessing
 import os
 import resource
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
 import insitu
-from insitu.cli.timing import timed
 
 OPCODES = {"add": np.add, "multiply": np.multiply, "xor": np.bitwise_xor, "subtract": np.subtract}
 
@@ -112,16 +112,16 @@ SHAPES = {x.__name__: x for x in (scalars, arrays, kernels, updates, loops, wide
 
 
 def measure(name, size):
-    """The seconds that the compile takes, and the megabytes by which it raises the peak."""
+    """The compile's CPU seconds over all threads, and the process's peak in megabytes."""
     os.environ["INSITU_CACHE"] = "off"
     insitu.compile(kernels(4)[0])
     with np.errstate(over="ignore"):
         text, arguments, want = SHAPES[name](size)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds, executable = timed(insitu.compile, text)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.process_time()
+    executable = insitu.compile(text)
+    seconds = time.process_time() - start
     assert all(map(np.array_equal, executable(*arguments), want))
-    return seconds, (peak - before) / 1000
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 
 def main():
@@ -132,7 +132,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.shapes) - SHAPES.keys():
         parser.error(f"no such shape: {', '.join(unknown)}")
-    print("| Module | Seconds | Growth | Memory (MB) |\n|---|--:|--:|--:|")
+    print("| Module | CPU seconds | Growth | Peak MB |\n|---|--:|--:|--:|")
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:

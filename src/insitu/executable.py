@@ -110,10 +110,7 @@ class Executable:
 
     @property
     def host(self) -> Host:
-        host: Host | None = getattr(self.commands, "host", None)
-        if host is None:
-            raise Error("this back end has no feeds or callbacks")
-        return host
+        return self.commands.host
 
     @property
     def infeed(self) -> Queue[Array]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from insitu.callouts import Host
 from insitu.hlo import Instruction, Module
 from insitu.memory.assignment import Assignment
 from insitu.memory.ordering import Causes
@@ -28,6 +29,7 @@ class CommandBuffer(Protocol):
     """A program's thunks, recorded for a device."""
 
     stack_bytes: int  # scratch memory outside the arena
+    host: Host
 
     def adopt(self, array: Any) -> Any:
         """An argument in the form that `__call__` takes, if it is another library's array."""
