@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_matches_interpreter, hlo_of, plan_of
+from support import assert_matches_interpreter, assert_matches_jax, hlo_of, plan_of
 
 import insitu
 from insitu.codegen.unit import Unit
@@ -121,3 +121,11 @@ def test_kernels_compile_to_vector_code_for_aarch64(name):
     target = native.describe_target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
     program = plan_of(hlo_of(fn, whole_numbers(dims, "float32")), CpuBackend(target))
     assert ".4s" in native.assembly(Recording(program, Unit(target)).unit.text(), target)
+
+
+def test_a_loop_gives_one_result_as_it_tries_its_steps_shared_and_alone(monkeypatch):
+    def smooth(x):
+        return lax.fori_loop(0, 3000, lambda i, x: (x[::-1] ^ i) + (x >> 3) + x.sum(), x)
+
+    monkeypatch.setattr(launch, "MIN_TASK_COST", 200)
+    assert_matches_jax(smooth, np.arange(20_000, dtype=np.int32))

@@ -21,6 +21,8 @@ class Unit:
         self.stack_bytes = self.worker_stack_bytes = 0  # the deepest, of any and of a task
         self.helpers: dict[str, Function] = {}  # defined only once something defined calls them
         self.drafts: dict[Hashable, Any] = {}  # what emitters chose, for equal work that follows
+        self.loop_count = 0
+        self.pace: str | None = None  # the global that times the loop being written, on the CPU
         self._defined_helpers: set[str] = set()
         self._names: dict[str, str] = {}
 

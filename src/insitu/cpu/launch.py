@@ -10,6 +10,7 @@ from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support import RUN_TASKS, thread_count
+from insitu.cpu.support.pace import runs_alone
 from insitu.hlo import Instruction
 from insitu.hlo.shape import S64
 from insitu.memory.buffers import POINTER_BYTES
@@ -86,7 +87,7 @@ class Draft:
         unit.worker_stack_bytes = max(unit.worker_stack_bytes, unit.stack_depths[name])
         context = [caller.symbol(name), caller.index(self.units), count, *arguments]
         task = caller.symbol(_define_task(unit, len(arguments)))
-        caller.call(RUN_TASKS, task, _on_stack(caller, context), count)
+        caller.call(RUN_TASKS, task, _on_stack(caller, context), count, runs_alone(caller))
 
 
 def draft(

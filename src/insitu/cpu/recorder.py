@@ -27,6 +27,7 @@ from insitu.cpu.routines import ROUTINES
 from insitu.cpu.slices import inner_site
 from insitu.cpu.support.calls import RUN_PROGRAM
 from insitu.cpu.support.interrupts import hold_interrupts
+from insitu.cpu.support.pace import paced
 from insitu.cpu.support.system import now
 from insitu.cpu.timing import Timings
 from insitu.hlo import HloError, Instruction
@@ -204,10 +205,12 @@ class _Recorder:
 
         def step(state: Values) -> Values:
             self.sequence(thunk.body)
+            end_step()
             return state
 
-        if thunk.trip_count and thunk.trip_count < 2**63:
-            with self.f.loop(0, thunk.trip_count):
-                step(())
-        else:
-            self.f.while_loop((), test, step)
+        with paced(self.f) as end_step:
+            if thunk.trip_count and thunk.trip_count < 2**63:
+                with self.f.loop(0, thunk.trip_count):
+                    step(())
+            else:
+                self.f.while_loop((), test, step)

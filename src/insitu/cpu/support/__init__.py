@@ -8,7 +8,7 @@ import os
 from insitu.cache import once
 from insitu.codegen.unit import Unit
 from insitu.cpu import native
-from insitu.cpu.support import arenas, calls, interrupts, pool, python
+from insitu.cpu.support import arenas, calls, interrupts, pace, pool, python
 from insitu.cpu.support.pool import RUN_TASKS
 from insitu.cpu.support.system import LINE, thread_count
 
@@ -18,7 +18,7 @@ __all__ = ["LINE", "RUN_TASKS", "load_support", "thread_count"]
 @once
 def load_support() -> native.Library:
     unit = Unit(native.host_target())
-    for part in (python, interrupts, arenas, calls, pool):
+    for part in (python, interrupts, arenas, calls, pool, pace):
         part.define(unit)
     library = native.load_cached(unit)
     python.start(library)
@@ -33,5 +33,11 @@ def load_support() -> native.Library:
     return library
 
 
-for _name in (RUN_TASKS, calls.RUN_PROGRAM, calls.CALL_OUT, interrupts.ALLOW_INTERRUPTS):
+for _name in (
+    RUN_TASKS,
+    pace.END_STEP,
+    calls.RUN_PROGRAM,
+    calls.CALL_OUT,
+    interrupts.ALLOW_INTERRUPTS,
+):
     native.provide(_name, lambda name: load_support().address(name))

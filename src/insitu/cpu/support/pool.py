@@ -24,7 +24,9 @@ from insitu.cpu.support.system import (
 )
 from insitu.hlo.shape import PRED, S32, S64
 
-RUN_TASKS = "insitu_run_tasks"  # (task(context, number, thread), context, count)
+RUN_TASKS = (
+    "insitu_run_tasks"  # (task(context, number, thread), context, count, whether to run alone)
+)
 SPIN_NANOSECONDS = 400_000
 
 # What workers poll is in one cache line, apart from the rest.
@@ -132,8 +134,8 @@ def _worker(unit: Unit) -> None:
 
 
 def _run_tasks(unit: Unit) -> None:
-    f, threads = Function(unit, [POINTER, POINTER, S64]), thread_count()
-    task, context, count = f.parameters
+    f, threads = Function(unit, [POINTER, POINTER, S64, S64]), thread_count()
+    task, context, count, is_alone = f.parameters
     mutex, wake, null = STATE.field(f, _MUTEX), STATE.field(f, _WAKE), f.constant(POINTER, 0)
 
     def start_workers() -> None:
@@ -170,8 +172,11 @@ def _run_tasks(unit: Unit) -> None:
         with f.loop(0, count) as each:
             f.call(task, context, each.index, f.index(0))
 
+    def together_if_free() -> None:
+        f.switch(STATE.update(f, "xchg", _BUSY, 1).equals(0), [together, alone])
+
     if threads == 1:
         alone()
     else:
-        f.switch(STATE.update(f, "xchg", _BUSY, 1).equals(0), [together, alone])
+        f.switch(is_alone.equals(0), [together_if_free, alone])
     unit.define(f, RUN_TASKS)
