@@ -1,5 +1,6 @@
 """Modules for four devices, in the forms that JAX does not emit."""
 
+import math
 import random
 
 
@@ -172,7 +173,7 @@ PROGRAMS = {
     ),
 }
 
-RING_PRODUCT = module(
+PROGRAMS["a windowed product"] = module(
     "replica_count=4, collective_matmul=on",
     """
     x = f32[8,16] parameter(0)
@@ -222,3 +223,50 @@ def random_loop(seed):
 
 
 PROGRAMS |= {f"random loop {seed}": random_loop(seed) for seed in range(3)}
+
+
+def random_product(seed):
+    """A dot with its axes in any order, and any collective along any axis next to it."""
+    rng = random.Random(seed)
+    ranks, size = rng.choice([(2, 2), (3, 3), (4, 4), (4, 2), (6, 3)])
+    order = rng.sample(range(ranks), ranks)
+    groups = str([order[n : n + size] for n in range(0, ranks, size)])
+    groups = "replica_groups=" + groups.translate(str.maketrans("[]", "{}"))
+    sizes = {letter: size * rng.randint(1, 4) for letter in "bijk"}
+    left, right = rng.sample("bik", 3), rng.sample("bkj", 3)
+    numbers = ", ".join(
+        f"{side}_{role}_dims={{{letters.index(letter)}}}"
+        for side, letters in (("lhs", left), ("rhs", right))
+        for role, letter in (("batch", "b"), ("contracting", "k"))
+    )
+    dims = {"x": left, "w": right, "p": "bij"}
+    dims = {name: [sizes[letter] for letter in letters] for name, letters in dims.items()}
+    beside = rng.choice("xwp")
+    plain, far, lines = dims[beside], *_rearranged(rng, dims[beside])
+    opcode = rng.choice(["all-to-all", "reduce-scatter" if beside == "p" else "all-gather"])
+    axis = rng.choice([n for n, length in enumerate(far) if length % size == 0])
+    own = [n // size if a == axis and opcode != "all-to-all" else n for a, n in enumerate(far)]
+    attributes = f"dimensions={{{axis}}}, {groups}" + ", to_apply=add" * ("reduce" in opcode)
+    given = {"x": dims["x"], "w": dims["w"]} | ({} if beside == "p" else {beside: own})
+    text = [f"{name} = s32{given[name]} parameter({n})" for n, name in enumerate("xw")]
+    if beside == "p":
+        text += [f"near = s32{plain} dot(x, w), {numbers}", *lines["outwards"]]
+        text.append(f"y = s32{own} {opcode}(far), {attributes}")
+    else:
+        text += [f"far = s32{far} {opcode}({beside}), {attributes}", *lines["inwards"]]
+        operands = "near, w" if beside == "x" else "x, near"
+        text.append(f"y = s32{dims['p']} dot({operands}), {numbers}")
+    return module(f"replica_count={ranks}", "\n".join(["", *text])).replace("f32", "s32"), ranks
+
+
+def _rearranged(rng, near):
+    """Other dimensions for an array, and the lines that lead from `near` to `far`, and back."""
+    axis = rng.randrange(len(near))
+    factor = math.gcd(near[axis], rng.choice([1, 2]))
+    split = [*near[:axis], factor, near[axis] // factor, *near[axis + 1 :]]
+    order = rng.sample(range(len(split)), len(split))
+    far, back = [split[n] for n in order], [order.index(n) for n in range(len(order))]
+    turn, turn_back = ("dimensions={" + str(axes)[1:-1] + "}" for axes in (order, back))
+    outwards = [f"mid = s32{split} reshape(near)", f"far = s32{far} transpose(mid), {turn}"]
+    inwards = [f"mid = s32{split} transpose(far), {turn_back}", f"near = s32{near} reshape(mid)"]
+    return far, {"outwards": outwards, "inwards": inwards}

@@ -9,7 +9,7 @@ from io import StringIO
 from pathlib import Path
 
 import numpy as np
-from hlo_programs import PROGRAMS, RING_PRODUCT
+from hlo_programs import PROGRAMS
 from support import assert_same, random_arguments
 
 import insitu
@@ -17,7 +17,7 @@ from insitu import pipeline
 from insitu.checker import check_plan
 from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
-from insitu.executable import Executable, compile_source
+from insitu.executable import Executable
 from insitu.hlo import parse
 from insitu.reference import interpret_on_ranks
 
@@ -53,19 +53,29 @@ class LargeGroups(CpuBackend):
     network = replace(CpuBackend.network, max_direct_group=1)
 
 
-def check_hlo():
-    def prepare(name):
-        hlo = PROGRAMS[name]
-        everyone = [random_arguments(hlo, seed) for seed in range(world.size)]
-        executables = [Executable(parse(hlo), each) for each in (CpuBackend(), LargeGroups())]
-        return executables, everyone, interpret_on_ranks(parse(hlo), everyone)
+@cache
+def interpreted():
+    """For each program, the arguments and the results of every rank."""
 
-    prepared = in_shares(prepare, PROGRAMS)
+    def run(name):
+        everyone = [random_arguments(PROGRAMS[name], seed) for seed in range(world.size)]
+        return everyone, interpret_on_ranks(parse(PROGRAMS[name]), everyone)
+
+    return in_shares(run, PROGRAMS)
+
+
+def check_program(name, *executables):
+    everyone, wanted = interpreted()[name]
+    for executable in executables:
+        assert_same(executable(*everyone[world.rank]), wanted[world.rank])
+    passed(name)
+
+
+def check_hlo():
+    backends = CpuBackend(), LargeGroups()
+    compiled = in_shares(lambda x: [Executable(parse(PROGRAMS[x]), y) for y in backends], PROGRAMS)
     for name in PROGRAMS:
-        executables, everyone, wanted = prepared[name]
-        for executable in executables:
-            assert_same(executable(*everyone[world.rank]), wanted[world.rank])
-        passed(name)
+        check_program(name, *compiled[name])
 
 
 def check_cuda():
@@ -74,11 +84,8 @@ def check_cuda():
     from insitu.cuda.backend import CudaBackend
 
     backend = CudaBackend(simulated_device())
-    for name, hlo in {**PROGRAMS, "a windowed product": RING_PRODUCT}.items():
-        everyone = [random_arguments(hlo, seed) for seed in range(world.size)]
-        want = interpret_on_ranks(parse(hlo), everyone)[world.rank]
-        assert_same(compile_source(hlo, backend)(*everyone[world.rank]), want)
-        passed(name)
+    for name, hlo in PROGRAMS.items():
+        check_program(name, Executable(parse(hlo), backend))
 
 
 @cache

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from hlo_programs import PROGRAMS, module
+from hlo_programs import PROGRAMS, module, random_product
 from support import assert_same, plan_of, random_arguments
 
 import insitu
@@ -141,6 +141,11 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_is_windowed(name):
     assert "loop" in rewritten(PRODUCTS[name], 4, window_products)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_product_is_windowed(seed):
+    assert rewritten(*random_product(seed), window_products).count("dot") > 1
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ ENTRY e {
 
 def test_four_ranks_match_the_interpreter_and_jax_on_mpi_and_on_simulated_nccl(start):
     job = start(SCRIPT, "hlo", "cuda", "jax", ranks=4)
-    names = [*HLO_PROGRAMS, *HLO_PROGRAMS, "a windowed product", *JAX_PROGRAMS]
+    names = [*HLO_PROGRAMS, *HLO_PROGRAMS, *JAX_PROGRAMS]
     assert job.stdout.splitlines() == [f"passed {name}" for name in names], job.stderr
 
 

@@ -40,8 +40,7 @@ class Grid(NamedTuple):
         return self.replicas * self.partitions
 
 
-def plain_opcode(inst: Instruction) -> str:
-    """Without the `-start` of an asynchronous form."""
+def without_start(inst: Instruction) -> str:
     return inst.opcode.removesuffix("-start")
 
 
@@ -58,7 +57,7 @@ def grid_of(module: Module) -> Grid:
     for inst in (inst for each in module.computations for inst in each.instructions):
         if inst.attrs.get("custom_call_target") == TO_GLOBAL:
             partitions = max(partitions, _mesh_size(module))
-        elif plain_opcode(inst) in (*COLLECTIVES, RAGGED, *TRANSFERS):
+        elif without_start(inst) in (*COLLECTIVES, RAGGED, *TRANSFERS):
             named = max(map(max, _stated(inst)), default=0) + 1
             if _numbers_replicas(inst):
                 replicas = max(replicas, named)
@@ -88,7 +87,7 @@ def _stated(inst: Instruction) -> Groups:
 
 def _spans_partitions(inst: Instruction) -> bool:
     """Whether each group is of replicas, with all their partitions."""
-    has_flag = plain_opcode(inst) in (*REDUCING, "all-gather")
+    has_flag = without_start(inst) in (*REDUCING, "all-gather")
     return has_flag and _has_channel(inst) and not inst.attrs.get("use_global_device_ids")
 
 
@@ -105,7 +104,7 @@ def ranks_of(inst: Instruction, grid: Grid) -> Groups:
     replicas, partitions = range(grid.replicas), range(grid.partitions)
     is_global = _has_channel(inst) and inst.attrs.get("use_global_device_ids")
     count = grid.size if is_global else grid[not _numbers_replicas(inst)]
-    stated, in_pairs = _stated(inst), plain_opcode(inst) in (PERMUTE, *TRANSFERS)
+    stated, in_pairs = _stated(inst), without_start(inst) in (PERMUTE, *TRANSFERS)
     if inst.opcode in TRANSFERS:
         is_stated = "source_target_pairs" in inst.attrs or _STATED_PAIRS.search(_notes(inst))
         require(inst, is_stated, "needs _xla_send_recv_source_target_pairs in frontend_attributes")
@@ -114,7 +113,7 @@ def ranks_of(inst: Instruction, grid: Grid) -> Groups:
     for named in zip(*stated, strict=True) if in_pairs else [[n for g in stated for n in g]]:
         require(inst, max(named) < count, f"names device {max(named)}, but there are {count}")
         require(inst, len(set(named)) == len(named), "names a device twice")
-        if not in_pairs and plain_opcode(inst) != BROADCAST:
+        if not in_pairs and without_start(inst) != BROADCAST:
             require(inst, len(named) == count, f"its groups must hold all {count} devices")
     if is_global:
         return stated
@@ -151,7 +150,7 @@ def finished(start: Instruction) -> Instruction:
     is_direct = start.opcode == "all-reduce-start" and is_flat(start.shape)
     require(start, is_direct or len(start.shape.elements) > 1, "must give operands and results")
     shape, attrs = start.shape if is_direct else start.shape.elements[1], dict(start.attrs)
-    opcode = plain_opcode(start)
+    opcode = without_start(start)
     if opcode == "async":
         opcode, attrs = "call", {"to_apply": attrs["calls"]}
     return Instruction(opcode, shape, list(start.operands), attrs, start.name, start.origin)

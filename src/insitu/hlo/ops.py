@@ -133,6 +133,7 @@ _ASYNCHRONOUS = (
     *("async", "call", "copy", "custom-call", "fusion"),
     *(*collectives.COLLECTIVES, collectives.RAGGED),
 )
+# With the asynchronous stages of any operation, which the same pass removes.
 AMONG_DEVICES: dict[str, Op] = {
     **_each("replica-id partition-id", Op(Kind.WHOLE, exactly(0), structure.device_number)),
     **_each("all-to-all collective-broadcast", _collective()),
