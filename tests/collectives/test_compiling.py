@@ -1,5 +1,6 @@
 """What can be checked in one process: groups, rewrites, schedules and refusals."""
 
+import json
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support import assert_same, plan_of, random_arguments
 import insitu
 from insitu.cpu.collectives import NETWORK
 from insitu.hlo import format_module, parse, verify
+from insitu.hlo.collectives import TO_GLOBAL, TO_LOCAL
 from insitu.hlo.groups import parse_groups
 from insitu.passes.collectives import normalise_collectives, reduce_locally, window_products
 from insitu.passes.flatten import flatten
@@ -231,28 +233,40 @@ ENTRY e {
 def test_the_text_of_a_shard_map_takes_one_rank_s_arrays():
     executable = insitu.compile(SHARD_MAP)
     assert (executable.ranks, [shape.dims for shape in executable.argument_shapes]) == (4, [(4, 3)])
+    with pytest.raises(insitu.Error, match="outside a shard_map"):
+        insitu.compile(SHARD_MAP[:-1] + "z = f32[8,6] add(whole, x) }")
 
 
-CUT = 'custom_call_target="xla.sdy.GlobalToLocalShape"'
+def crossing(direction, operands, *specs):
+    """Into or out of a shard_map, as JAX prints it. A spec is the axes of rows and of columns."""
+    stated = ", ".join(f'<@mesh, [{{"{rows}"}}, {{"{columns}"}}]>' for rows, columns in specs)
+    notes = {
+        f"xla.sdy.{direction}_shardings": f"#sdy.sharding_per_value<[{stated}]>",
+        "xla.sdy.manual_axes": '#sdy<manual_axes{"x", "y"}>',
+    }
+    listed = ",".join(f"{key}={json.dumps(text)}" for key, text in notes.items())
+    target = TO_LOCAL if direction == "in" else TO_GLOBAL
+    return (
+        f'custom-call({operands}), custom_call_target="{target}", frontend_attributes={{{listed}}}'
+    )
 
 
-@pytest.mark.parametrize(
-    ("hlo", "message"),
-    [
-        (SHARD_MAP[:-1] + "z = f32[8,6] add(whole, x) }", "outside a shard_map"),
-        (SHARD_MAP[:-1] + f"z = f32[4,3] custom-call(whole), {CUT} }}", "a second shard_map"),
-        (
-            SHARD_MAP.replace(
-                "f32[4,3] custom-call(x)", "(f32[4,3], f32[4,3]) custom-call(x, x)"
-            ).replace("negate(local)", "negate(local#1)"),
-            "twice",
-        ),
-    ],
-    ids=["work outside", "two in a row", "one array under two specs"],
-)
-def test_text_that_may_need_resharding_is_refused(hlo, message):
-    with pytest.raises(insitu.Error, match=message):
-        insitu.compile(hlo)
+def two_shard_maps(again, passed_on):
+    """The first takes x under the spec "xy" and again. The second takes its result."""
+    return f"""{SHARD_MAP[: SHARD_MAP.index("  local")]}
+      both = (f32[4,3], f32[4,3]) {crossing("in", "x, x", "xy", again)}
+      y = f32[4,3] add(both#0, both#1)
+      whole = f32[8,6] {crossing("out", "y", "xy")}
+      local = f32[4,3] {crossing("in", "whole", passed_on)}
+      ROOT last = f32[8,6] {crossing("out", "local", "xy")}
+    }}"""
+
+
+def test_shard_maps_may_share_an_array_only_under_one_spec():
+    assert insitu.compile(two_shard_maps("xy", "xy")).argument_shapes[0].dims == (4, 3)
+    for specs, name in ((("yx", "xy"), "x"), (("xy", "yx"), "whole")):
+        with pytest.raises(insitu.Error, match=f"takes %{name} under another spec"):
+            insitu.compile(two_shard_maps(*specs))
 
 
 def test_compiling_and_one_device_need_no_mpi():

@@ -1,4 +1,4 @@
-"""Runs on the ranks what JAX makes around an `insitu.jit` function for several devices.
+"""Runs on the ranks what JAX makes around an `insitu.jit` function with a `shard_map`.
 
 That is a `jax.jit` that calls one, or what `jax.grad` or `jax.vmap` derive from one. XLA cannot
 run such a program, since a rank is not one of its devices, so insitu compiles all of it. JAX goes

@@ -23,12 +23,12 @@ from jax.extend.mlir import ir
 
 from insitu.cache import once
 from insitu.callouts.callout import TARGETS, register_custom_call
-from insitu.collectives.world import is_launched
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
 from insitu.frontend import handler
 from insitu.frontend.constants import hoisting_constants
 from insitu.frontend.custom_call import emit_call
+from insitu.hlo.collectives import COLLECTIVES, RAGGED, TO_GLOBAL
 from insitu.report import refuse_loop_copies
 from insitu.runtime.program import Backend
 
@@ -38,6 +38,9 @@ _MARKED = re.compile(r"insitu(?:\[(\w+)\])?(?:<(\w+)>)?\((.*)\)", re.DOTALL)
 _OWN_MODULE = "insitu."
 SHARDED = "insitu.sharded"  # the name of a function that XLA only partitions
 _CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
+_AMONG_DEVICES = re.compile(
+    rf'"{TO_GLOBAL}"| (partition-id|{"|".join((*COLLECTIVES, RAGGED))})(-start)?\('
+)
 _BUILT_INTO_JAXLIB = ("lapack_", "cpu_", "xla_", "tridiagonal_")
 
 _DEFAULT_ENTRY = mlir._lowerings[jit_p]
@@ -45,11 +48,9 @@ _TAKES_OUT_AVALS = "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).
 
 
 class NeedsRanks(Error):
-    """`enclosing` catches this, and runs the whole of what was being lowered on the ranks."""
+    """On ranks, `enclosing` catches this and runs the whole of what was being lowered there."""
 
-    def __init__(self, mode: str, collective_matmul: str) -> None:
-        super().__init__("on several ranks, a function for several devices can only be called")
-        self.options = mode, collective_matmul
+    options = "", "auto"  # the mode and `collective_matmul` of the function that needs them
 
 
 def marked(name: str, mode: str = "", collective_matmul: str = "auto") -> str:
@@ -113,14 +114,16 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
         return _DEFAULT_ENTRY.rule(ctx, *operands, name=name, **params)
     if outer.platforms[0] not in PLATFORMS:
         raise Error(f"insitu has no back end for {outer.platforms[0]}")
-    if _device_count(outer) > 1 and is_launched():
-        raise NeedsRanks(mark[1] or "", mark[2] or "auto")
     jaxpr, donated = params["jaxpr"], params["donated_invars"]
     ordered = list(effects.ordered_effects.filter_in(jaxpr.effects))
     key = name, jaxpr, donated, outer.axis_context
     if key not in outer.cached_primitive_lowerings:
         lowered, constants = _lower_apart(outer, mark[3], jaxpr, ordered, donated)
-        callee = _Callee(outer, mark[3], mark[1] or "", lowered, constants)
+        try:
+            callee = _Callee(outer, mark[3], mark[1] or "", lowered, constants)
+        except NeedsRanks as need:
+            need.options = mark[1] or "", mark[2] or "auto"
+            raise
         outer.cached_primitive_lowerings[key] = callee
     tokens = [ctx.tokens_in.get(effect) for effect in ordered]
     results = outer.cached_primitive_lowerings[key].call(ctx, tokens, operands, bool(jaxpr.effects))
@@ -201,11 +204,12 @@ def compile_module(module: Any, callbacks: Any, backend: Backend, devices: int =
     computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
     text = computation.as_hlo_module().to_string(options)
     _adopt_ffi_targets(text)
-    executable = compile_source(text, backend)
-    if executable.ranks > 1 or (devices > 1 and " partition-id(" in text):
-        raise Error(
-            f"the function is for several devices: start the script with `insitu run -n {devices}`"
+    if devices > 1 and _AMONG_DEVICES.search(text):
+        raise NeedsRanks(
+            "a function for several devices can only be called, and only in a script that"
+            f" `insitu run -n {devices}` starts"
         )
+    executable = compile_source(text, backend)
     if callbacks:
         executable.host.callbacks = callbacks
     return executable

@@ -54,7 +54,7 @@ class Sharded:
 
     def call(self, alone: Function, /, *args: Any, **kwargs: Any) -> Any:
         """`alone` is the function as it is in a script without ranks."""
-        if not core.trace_state_clean():  # JAX's transformations know only whole arrays.
+        if _is_traced((args, kwargs)):  # JAX's transformations know only whole arrays.
             args, kwargs = jax.tree.map(_whole, (args, kwargs))
             return alone(*args, **kwargs)
         program, leaves = self.program_for(args, kwargs)
@@ -89,6 +89,14 @@ class Sharded:
             if hasattr(aval, "sharding") and aval.sharding.spec.unreduced:
                 raise Error(f"an unreduced array, {aval}, cannot be an argument or a result")
         return RankProgram(lowered, *self._options)
+
+
+def _is_traced(arguments: Any) -> bool:
+    """A function may close over tracers too. But one given shards and no tracer is run at once."""
+    if core.trace_state_clean():
+        return False
+    kinds = set(map(type, jax.tree.leaves(arguments)))
+    return Shard not in kinds or any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def _signature(leaf: Any) -> Hashable:

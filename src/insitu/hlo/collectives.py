@@ -5,7 +5,6 @@ A module runs on a grid of replicas by partitions. A *rank* is a place in that g
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from insitu.errors import Error
 from insitu.hlo.groups import MAX_DEVICES, Groups, parse_groups
 from insitu.hlo.infer.checks import require
 from insitu.hlo.ir import HloError, Instruction, Module
+from insitu.hlo.meshes import device_count, meshes_of
 from insitu.hlo.shape import U64, Shape, array_shape
 
 REDUCING = ("all-reduce", "reduce-scatter")
@@ -28,7 +28,6 @@ REQUEST = array_shape(U64, (1,))
 SEVERAL_DEVICES = "hand a function for several devices to insitu.jit, in a script on several ranks"
 
 _STATED_PAIRS = re.compile(r'_xla_send_recv_source_target_pairs="?(\{[\d,{} ]*?\}\}|\{\})')
-_MESH = re.compile(r"sdy\.mesh<\[([^\]]*)\]")
 
 
 class Grid(NamedTuple):
@@ -56,7 +55,7 @@ def grid_of(module: Module) -> Grid:
     replicas = partitions = 1
     for inst in (inst for each in module.computations for inst in each.instructions):
         if inst.attrs.get("custom_call_target") == TO_GLOBAL:
-            partitions = max(partitions, _mesh_size(module))
+            partitions = max([partitions, *map(device_count, meshes_of(module).values())])
         elif without_start(inst) in (*COLLECTIVES, RAGGED, *TRANSFERS):
             named = max(map(max, _stated(inst)), default=0) + 1
             if _numbers_replicas(inst):
@@ -64,12 +63,6 @@ def grid_of(module: Module) -> Grid:
             else:
                 partitions = max(partitions, named)
     return Grid(replicas, partitions)
-
-
-def _mesh_size(module: Module) -> int:
-    meshes = _MESH.findall(module.attrs.get("frontend_attributes", ""))
-    sizes = [math.prod(map(int, re.findall(r'"=(\d+)', mesh))) for mesh in meshes]
-    return min(max(sizes, default=1), MAX_DEVICES)
 
 
 def _notes(inst: Instruction) -> str:

@@ -2,47 +2,61 @@
 
 from __future__ import annotations
 
-from insitu.hlo import Builder, Instruction, Module, Shape
+from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.collectives import TO_GLOBAL, TO_LOCAL
 from insitu.hlo.infer.checks import require, shapes_of
+from insitu.hlo.meshes import Mesh, Placement, meshes_of, placements_of
 from insitu.passes.collectives.editing import redo, replace_each
 
-_NOTES = (TO_GLOBAL, "Sharding", "xla.sdy.FuncResultSharding")
+_NOTES = ("Sharding", "xla.sdy.FuncResultSharding")
 _ADVICE = "hand the function to insitu.jit"
 
 
 def localise(module: Module) -> None:
-    """The shardings are not read, so an array that might need to be resharded is refused."""
     entry = module.entry
-    cuts = [x for x in entry.instructions if x.attrs.get("custom_call_target") == TO_LOCAL]
+    cuts = [x for x in entry.instructions if _target(x) == TO_LOCAL]
     if not cuts:
         return
-    require(cuts[-1], len(cuts) == 1, f"is a second shard_map: {_ADVICE}")
+    _refuse_resharding(cuts, meshes_of(module))
     expected = {inst: shapes_of(inst.operands) for inst in entry.instructions}
-    expected[cuts[0]] = [leaf for _, leaf in cuts[0].shape.leaves()]
-    _shrink_parameters(cuts[0], expected[cuts[0]])
+    for cut in cuts:
+        expected[cut] = [leaf for _, leaf in cut.shape.leaves()]
+        for operand, shape in zip(cut.operands, expected[cut], strict=False):
+            if (source := _source(operand)[0]).opcode == "parameter" and not source.shape.is_tuple:
+                source.shape = shape
 
     def edit(b: Builder, inst: Instruction) -> Instruction | None:
         if inst.opcode in ("tuple", "get-tuple-element"):
             return redo(b, inst, inst.operands)
-        is_note = inst.attrs.get("custom_call_target") in _NOTES
-        if is_note and len(inst.operands) == len(inst.shape.leaves()):
+        if _target(inst) in (TO_GLOBAL, *_NOTES) and len(inst.operands) == len(inst.shape.leaves()):
             return b.result(inst, inst.operands)
         fits = shapes_of(inst.operands) == expected[inst]
         require(inst, fits, f"is sharded outside a shard_map: {_ADVICE}")
-        return b.result(inst, inst.operands) if inst is cuts[0] else None
+        return b.result(inst, inst.operands) if _target(inst) == TO_LOCAL else None
 
     replace_each(entry, edit)
     module.aliases = {}
     module.note_signature()
 
 
-def _shrink_parameters(cut: Instruction, shapes: list[Shape]) -> None:
-    shrunk = set()
-    for operand, shape in zip(cut.operands, shapes, strict=False):
-        while operand.attrs.get("custom_call_target") == "Sharding" and operand.operands:
-            operand = operand.operands[0]
-        require(cut, operand not in shrunk, f"takes a sharded array twice: {_ADVICE}")
-        if operand.opcode == "parameter" and operand.shape != shape:
-            operand.shape = shape
-            shrunk.add(operand)
+def _target(inst: Instruction) -> str | None:
+    return inst.attrs.get("custom_call_target")
+
+
+def _source(x: Instruction) -> tuple[Instruction, int]:
+    """The instruction that makes an array, and which of its results that is."""
+    while _target(x) in _NOTES and x.operands:
+        x = x.operands[0]
+    return (x.operands[0], x.attrs["index"]) if x.opcode == "get-tuple-element" else (x, 0)
+
+
+def _refuse_resharding(cuts: list[Instruction], meshes: dict[str, Mesh]) -> None:
+    """Two specs can give a rank blocks of one shape from different places."""
+    known: dict[tuple[Instruction, int], Placement] = {}
+    for cut in cuts:
+        for operand, wanted in zip(cut.operands, placements_of(cut, meshes), strict=False):
+            maker, _ = source = _source(operand)
+            if _target(maker) == TO_GLOBAL and source not in known:
+                known |= {(maker, n): x for n, x in enumerate(placements_of(maker, meshes))}
+            fits = known.setdefault(source, wanted) == wanted
+            require(cut, fits, f"takes %{operand.name} under another spec than it has: {_ADVICE}")
