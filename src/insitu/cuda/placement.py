@@ -60,10 +60,11 @@ def place(
     before = [copy_task(step.name, moved[w], w) for w in copied if w in operands]
     after = [copy_task(step.name, w, moved[w]) for w in copied if w in results]
     operands, results = ([moved.get(w, w) for w in each] for each in (operands, results))
+    workspace = layout.place(thunk.scratch) if thunk.scratch else None
 
     def make(starts: Starts) -> c.Command:
         reads, writes = ([_place(layout, w, starts) for w in ws] for ws in (operands, results))
-        return step.make(Places(reads, writes, thunk.scratch and layout.place(thunk.scratch)))
+        return step.make(Places(reads, writes, workspace))
 
     if switch:
         handle = new_handle()

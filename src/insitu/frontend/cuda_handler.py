@@ -94,10 +94,10 @@ def _native_entry(ready_address: int, array_count: int, in_python: int) -> nativ
     graph = _graph_for(ready, table, array_count)
     can_launch = _is_on_stream(frame, _word(ready, _STREAM)) & graph.differs(0)
     not_launched = [f.constant(PRED, False), f.constant(POINTER, 0)]
-    branches = [partial(_launch_natively, ready, graph), lambda: not_launched]
-    is_launched, message = f.switch(can_launch, branches)
-    branches = [lambda: [message], lambda: [f.call_for(POINTER, slow, table, frame)]]
-    f.returns(*f.switch(is_launched, branches))
+    natively = partial(_launch_natively, ready, graph)
+    is_launched, message = f.switch(can_launch, [natively, lambda: not_launched])
+    slowly = partial(f.call_for, POINTER, slow, table, frame)
+    f.returns(*f.switch(is_launched, [lambda: [message], lambda: [slowly()]]))
     f.call("pthread_mutex_unlock", ready)
     f.unit.define(f, _ENTRY)
     code = native.object_code(f.unit.text(), f.target)

@@ -75,7 +75,9 @@ def bits_of(x: Any) -> Array:
 
 
 def from_bits(bits: Any, dtype: Any) -> Any:
-    return jax.random.wrap_key_data(np.asarray(bits), impl=dtype._impl) if _is_key(dtype) else bits
+    if not _is_key(dtype):
+        return bits
+    return jax.random.wrap_key_data(jax.device_put(np.asarray(bits)), impl=dtype._impl)
 
 
 def is_on_gpu(x: Any) -> bool:

@@ -44,7 +44,8 @@ class Tracer:
         """The call on these addresses. Later traces may destroy its graph."""
         key, traces = (call, addresses), self._collective if call.is_collective else self._recent
         with self._session.lock:
-            trace = traces[key] = traces.pop(key, None) or self._capture(call, addresses)
+            trace = traces.pop(key) if key in traces else self._capture(call, addresses)
+            traces[key] = trace
             if len(self._recent) > self.capacity:
                 self.device.call("cuGraphDestroy", self._recent.popitem(last=False)[1].graph)
             return trace
