@@ -18,7 +18,7 @@ from insitu.codegen.formats import (
 from insitu.codegen.math import FUNCTIONS
 from insitu.codegen.values import Value, integer_like, intrinsic_suffix, same_lanes
 from insitu.hlo import Computation, DType, HloError, Instruction
-from insitu.hlo.shape import PRED, S32
+from insitu.hlo.shape import F64, PRED, S32
 
 Rule = Callable[..., Value]
 
@@ -137,6 +137,22 @@ def _safe_divisor(x: Value, y: Value) -> Value:
     return traps.select(1, y)
 
 
+def _divides_as_floats(x: Value, y: Value) -> bool:
+    """Processors divide vectors of floats but not of integers, and f64 is exact for 32 bits."""
+    return x.dtype.bits <= 32 and y.constant is None and max(x.lanes, y.lanes) > 2
+
+
+def _quotient(x: Value, y: Value) -> Value:
+    if not _divides_as_floats(x, y):
+        return x / y
+    ratio = convert(x, F64) / convert(y, F64)
+    return ratio.cast("fptosi" if x.dtype.kind == "signed" else "fptoui", x.dtype)
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    return x - _quotient(x, y) * y if _divides_as_floats(x, y) else x % y
+
+
 def _unless_zero(y: Value, otherwise: Value, result: Value) -> Value:
     return result if y.constant else y.equals(0).select(otherwise, result)
 
@@ -206,8 +222,8 @@ _ON_PREDICATES: dict[str, Rule] = {
 _ON_INTEGERS: dict[str, Rule] = {
     **_ON_NUMBERS,
     **_ON_BITS,
-    "divide": lambda x, y: _unless_zero(y, x.like(-1), x / _safe_divisor(x, y)),
-    "remainder": lambda x, y: _unless_zero(y, x, x % _safe_divisor(x, y)),
+    "divide": lambda x, y: _unless_zero(y, x.like(-1), _quotient(x, _safe_divisor(x, y))),
+    "remainder": lambda x, y: _unless_zero(y, x, _remainder(x, _safe_divisor(x, y))),
     "power": _integer_power,
     "mulhi": _high_product,
     "maximum": Value.maximum,
