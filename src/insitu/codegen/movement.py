@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -11,6 +12,7 @@ from insitu.codegen.elementwise import convert
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.values import Value, integer_like
 from insitu.hlo import Instruction
+from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import Windows, windows_of
 from insitu.hlo.shape import PRED, S32, S64
 
@@ -93,13 +95,34 @@ def _reverse(e: Elements, inst: Instruction, index: Index) -> Value:
     return e.at(inst.operands[0], Index.at(index.dims, axes))
 
 
+class _Merged:
+    """An index whose axes from `last` on count as one, if that spares dividing to tell them apart.
+
+    A vector can then run across short rows, such as the colours of an image.
+    """
+
+    def __init__(self, e: Elements, index: Index, last: int) -> None:
+        rank = len(index.dims)
+        self.last = rank - 1 if index.has_axes else min(last, rank - 1)
+        self.inner = math.prod(index.dims[self.last + 1 :])
+        stops = [*range(1, self.last + 1), rank][:rank]
+        self.axes = [index.span(e.f, axis, stop) for axis, stop in enumerate(stops)]
+
+    def scale(self, axis: int) -> int:
+        """How many of its steps make one along that axis."""
+        return self.inner if axis == self.last else 1
+
+    def index(self, x: Instruction, axes: Sequence[Affine]) -> Index:
+        dims = [size * self.scale(axis) for axis, size in enumerate(x.shape.dims[: len(axes)])]
+        return Index.at(tuple(dims), axes).reshaped(x.shape.dims)
+
+
 def _slice(e: Elements, inst: Instruction, index: Index) -> Value:
     (x,), ranges = inst.operands, inst.attrs["slice"]
-    if x.shape.dims[1:] == index.dims[1:] and ranges[0].stride == 1 and not index.has_axes:
-        skipped = ranges[0].start * (x.shape.size // x.shape.dims[0])
-        return e.at(x, Index(x.shape.dims, index.linear + skipped))
-    axes = (axis * r.stride + r.start for axis, r in zip(index.axes(e.f), ranges, strict=True))
-    return e.at(x, Index.at(x.shape.dims, axes))
+    cut = [n + (r.stride > 1) for n, r in enumerate(ranges) if r != Range(0, x.shape.dims[n])]
+    at = _Merged(e, index, max(cut, default=0))
+    axes = [p * ranges[n].stride + ranges[n].start * at.scale(n) for n, p in enumerate(at.axes)]
+    return e.at(x, at.index(x, axes))
 
 
 def undilate(e: Elements, place: Affine, spacing: int, size: int) -> tuple[Affine, list[Value]]:
@@ -118,21 +141,25 @@ def all_of(e: Elements, tests: Sequence[Value]) -> Value:
 
 
 def _pad(e: Elements, inst: Instruction, index: Index) -> Value:
-    x, filler = inst.operands
-    axes, tests = [], []
-    for axis, p, size in zip(index.axes(e.f), inst.attrs["padding"], x.shape.dims, strict=True):
-        place, is_element = undilate(e, axis + -p.low, p.interior + 1, size)
+    (x, filler), padding = inst.operands, inst.attrs["padding"]
+    padded = [n + (p.interior > 0) for n, p in enumerate(padding) if any(p)]
+    at, axes, tests = _Merged(e, index, max(padded, default=0)), [], []
+    for n, (axis, p, size) in enumerate(zip(at.axes, padding, x.shape.dims, strict=False)):
+        scale = at.scale(n)
+        place, is_element = undilate(e, axis + -p.low * scale, p.interior + 1, size * scale)
         axes.append(place)
         tests += is_element
     inside = all_of(e, tests)
     if inside.constant is False:
         return e.scalar(filler)
-    return inside.select(e.at(x, Index.at(x.shape.dims, axes)), e.scalar(filler))
+    return inside.select(e.at(x, at.index(x, axes)), e.scalar(filler))
 
 
 def _concatenate(e: Elements, inst: Instruction, index: Index) -> Value:
-    (axis,), axes = inst.attrs["dimensions"], index.axes(e.f)
-    ends = [0, *accumulate(x.shape.dims[axis] for x in inst.operands)]
+    (axis,) = inst.attrs["dimensions"]
+    at = _Merged(e, index, axis)
+    sizes = (x.shape.dims[axis] * at.scale(axis) for x in inst.operands)
+    axes, ends = at.axes, [0, *accumulate(sizes)]
     low, high = axes[axis].bounds
     reached = [n for n in range(len(inst.operands)) if ends[n] <= high and low < ends[n + 1]]
 
@@ -143,7 +170,7 @@ def _concatenate(e: Elements, inst: Instruction, index: Index) -> Value:
     def choose(numbers: Sequence[int]) -> list[Value]:
         if len(numbers) == 1:
             x, shifted = inst.operands[numbers[0]], places[numbers[0]]
-            return [e.at(x, Index.at(x.shape.dims, [*axes[:axis], shifted, *axes[axis + 1 :]]))]
+            return [e.at(x, at.index(x, [*axes[:axis], shifted, *axes[axis + 1 :]]))]
         half = len(numbers) // 2
         before, after = partial(choose, numbers[:half]), partial(choose, numbers[half:])
         position = axes[axis]
