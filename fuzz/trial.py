@@ -11,7 +11,7 @@ import numpy as np
 
 from fuzz.hostile import HostileBackend, fenced
 from fuzz.programs import random_program
-from insitu.cpu import launch, sweeps, transposes
+from insitu.cpu import launch, loops, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -23,6 +23,7 @@ TRACED_TOLERANCE = 1e-3  # relative to an array's largest element
 # With these, small kernels are split among threads and given loops as huge ones are.
 LOW_THRESHOLDS = {
     launch: {"MIN_TASK_COST": 20},
+    loops: {"MIN_WINDOW_PART_BYTES": 1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
 }

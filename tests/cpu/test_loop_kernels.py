@@ -11,10 +11,11 @@ from support import assert_matches_interpreter, assert_matches_jax, hlo_of, plan
 
 import insitu
 from insitu.codegen.unit import Unit
-from insitu.cpu import backend, launch, native, parts, sweeps, transposes
+from insitu.cpu import backend, launch, loops, native, parts, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording
 from insitu.hlo import parse
+from insitu.hlo.shape import DTYPES
 from insitu.reference import interpret
 
 PROGRAMS = {
@@ -24,6 +25,8 @@ PROGRAMS = {
     "spread by a pad": (lambda x: lax.pad(x, x.dtype.type(3), [(1, -2, 1), (-3, 2, 2)]), (9, 40)),
     "rolled": (lambda x: jnp.roll(x, 1, 0) - jnp.roll(x, -19, 1), (17, 70)),
     "joined": (lambda x: jnp.concatenate([x, x[:, :16] * 2, x[:, ::-1]], 1), (5, 64)),
+    "padded colours": (lambda x: jnp.pad(x, [(1, 0), (2, 1), (0, 0)])[:, 1:] * x[0, 0], (4, 90, 3)),
+    "rolled colours": (lambda x: (jnp.roll(x, 2, 1) - x)[::2], (5, 90, 3)),
     "stacked last": (lambda x: jnp.stack([x, x + 1, x * x], -1), (5, 43)),
     "short rows": (lambda x: x[..., ::-1] * x[..., :1], (3, 50, 5)),
     "transposed": (lambda x: x.T + 1, (150, 35)),
@@ -54,6 +57,7 @@ def whole_numbers(dims, dtype):
 def test_nest_gives_exact_results(name, vector_bytes, dtype, is_threaded, monkeypatch):
     if is_threaded:
         monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
+        monkeypatch.setattr(loops, "MIN_WINDOW_PART_BYTES", 1)
     fn, dims = PROGRAMS[name]
     x, target = whole_numbers(dims, dtype), replace(native.host_target(), vector_bytes=vector_bytes)
     assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
@@ -91,6 +95,37 @@ def test_an_extreme_with_zero_keeps_nan_and_orders_the_zeros(fn, zero):
     (got,), (want,) = insitu.compile(hlo)(x), interpret(parse(hlo), x)
     np.testing.assert_array_equal(got, want)
     np.testing.assert_array_equal(*(np.signbit(y[~np.isnan(y)]) for y in (got, want)))
+
+
+def test_a_stride_on_an_axis_of_one_leaves_the_rows_whole():
+    assert_matches_interpreter("""ENTRY main {
+      x = f32[60,1,3] parameter(0)
+      ROOT y = f32[30,1,3] slice(x), slice={[0:60:2], [0:1:5], [0:3]}
+    }""")
+
+
+@pytest.mark.parametrize("dtype", ["s32", "u32", "s8", "u16"])
+def test_vectors_of_integers_divide_exactly(dtype):
+    limits = np.iinfo(DTYPES[dtype].numpy)
+    near = [*range(-3, 4), limits.min, limits.min + 1, limits.max // 3, limits.max - 1, limits.max]
+    x, y = (grid.ravel().astype(limits.dtype) for grid in np.meshgrid(near, near))
+    hlo = """ENTRY main {
+      x = T[144] parameter(0)
+      y = T[144] parameter(1)
+      quotient = T[144] divide(x, y)
+      rest = T[144] remainder(x, y)
+      ROOT both = (T[144], T[144]) tuple(quotient, rest)
+    }"""
+    assert_matches_interpreter(hlo.replace("T[", f"{dtype}["), x, y)
+
+
+@pytest.mark.parametrize(("columns", "is_shared"), [(64, False), (2048, True)])
+def test_threads_share_a_scatter_only_if_its_rows_are_long(columns, is_shared, monkeypatch):
+    monkeypatch.setattr(launch, "thread_count", lambda: 2)
+    x, rows = np.zeros((5000, columns), np.float32), np.zeros(5000, np.int32)
+    program = plan_of(hlo_of(lambda x, rows, y: x.at[rows].add(y), x, rows, x, donate_argnums=0))
+    unit = Recording(program, Unit(native.host_target())).unit
+    assert (launch.RUN_TASKS in unit.declarations) == is_shared
 
 
 def test_a_sum_does_not_depend_on_the_threads(monkeypatch):

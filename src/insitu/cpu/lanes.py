@@ -64,6 +64,10 @@ def transposed(rows: Sequence[Value], lane: int) -> Value:
     All its lanes together share one network of shuffles.
     """
     side, bit = len(rows), 1
+    while len(rows) > 1 and side * rows[0].dtype.bytes <= GROUP_BYTES:  # by interleaving halves
+        half = len(rows) // 2
+        picks = [n // 2 + n % 2 * side + (side // 2 if lane & half else 0) for n in range(side)]
+        rows = [x.shuffle(picks, y) for x, y in zip(rows[:half], rows[half:], strict=True)]
     while len(rows) > 1:
         picks = [n & ~bit | lane & bit | (side if n & bit else 0) for n in range(side)]
         rows = [x.shuffle(picks, y) for x, y in zip(rows[::2], rows[1::2], strict=True)]

@@ -75,9 +75,10 @@ class Draft:
     f: Function
     units: int
 
-    def launch(self, caller: Function, arguments: Values) -> None:
+    def launch(self, caller: Function, arguments: Values, most_tasks: int) -> None:
         name, threads = caller.unit.define(self.f), thread_count()
-        tasks = min(self.units, int(self.f.cost // MIN_TASK_COST), threads * TASKS_PER_THREAD)
+        worthwhile = int(self.f.cost // MIN_TASK_COST)
+        tasks = min(self.units, most_tasks, worthwhile, threads * TASKS_PER_THREAD)
         if tasks < 2:
             everything = (0, self.units, 0) if self.units > 1 else ()
             caller.call(name, *arguments, *map(caller.index, everything))
@@ -110,7 +111,7 @@ def launch(
 
     The arguments are pointers or 64-bit integers. Unless `is_shared`, it stays on one thread.
     """
-    draft(f.unit, arguments, units, kernel, is_shared).launch(f, arguments)
+    draft(f.unit, arguments, units, kernel, is_shared).launch(f, arguments, units)
 
 
 def _define_task(unit: Unit, arity: int) -> str:

@@ -12,12 +12,13 @@ from itertools import pairwise, starmap
 from insitu.analysis.access import is_uniform, keeps_position
 from insitu.codegen.combiner import vectors_in_flight
 from insitu.codegen.elemental import Elements, Source
-from insitu.codegen.function import Function
+from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine
 from insitu.codegen.kernel import independent_axes, iteration_dims, row_reductions
 from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value, power_below
+from insitu.cpu.lanes import GROUP_BYTES
 from insitu.cpu.launch import Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
 from insitu.cpu.sweeps import Sweeps
@@ -25,12 +26,13 @@ from insitu.cpu.transposes import StagedTiles, Tiles
 from insitu.hlo import OPS, Computation, Kind, kind_of
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.printer import fingerprint
-from insitu.hlo.shape import PRED
+from insitu.hlo.shape import F32, PRED
 
 ENOUGH_UNITS = 8
 MAX_UNROLLED_COLUMNS = 16
 MAX_REPEATED_INSTRUCTIONS = 600  # in all the copies of a body together
 MAX_COPIES = 9
+MIN_WINDOW_PART_BYTES = 2048  # With less, threads would fetch each other's cache lines.
 MAX_REFINED_GAIN, LINES_WORTH_DOUBLE = 3, 1000
 CHEAP_BODY, HUGE_BODY = 4, 300  # in additions
 Cuts = dict[int, list[int]]  # for some loops, the iterations at which a new copy of the body starts
@@ -59,7 +61,7 @@ def emit_loop_kernel(site: Site) -> None:
     refs = [pointer.ref for pointer in (*site.operands, *site.results)]
     key = fingerprint(arguments.body), *map(refs.index, refs)
     best = known[key] = known.get(key) or _best_kernel(arguments)
-    best.draft.launch(site.f, arguments.pointers)
+    best.launch(site.f, arguments.pointers)
 
 
 def _best_kernel(arguments: FusionArguments) -> _Kernel:
@@ -101,7 +103,8 @@ def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
         return Rows(dims, first, stop, lanes, width, independent)
 
     if root.opcode == "scatter":
-        yield rows(real[-1], width if real[-1] in windows_of(root).window_axes else 1)
+        is_window = real[-1] in windows_of(root).window_axes
+        yield rows(real[-1], width * _unrolling(body) if is_window else 1)
         return
     has_fold = any(kind_of(inst) is Kind.REDUCTION for inst in body.instructions)
     if row_reductions(root) or (has_fold and math.prod(dims) > 1):
@@ -181,12 +184,25 @@ class _Kernel:
     def __init__(self, arguments: FusionArguments, nest: Nest, cuts: Cuts, limit: float) -> None:
         self.arguments, self.nest, self.cuts, self.limit = arguments, nest, cuts, limit
         extents = nest.extents
-        allowed = filter(nest.can_share, range(len(extents)))
-        self.shared = max(allowed, key=lambda n: min(extents[n], ENOUGH_UNITS), default=None)
+        tasks = [min(self.most_tasks(level), ENOUGH_UNITS) for level in range(len(extents))]
+        self.shared = tasks.index(max(tasks)) if max(tasks) > 1 else None
         units = 1 if self.shared is None else extents[self.shared]
         self.levels: dict[str, int] = {}  # of each loop's variable
         self.draft = draft(arguments.site.f.unit, arguments.pointers, units, self.emit)
         self.price = _price(self.draft.f)
+
+    def most_tasks(self, level: int) -> int:
+        """Each task of a scatter goes through all the indices, for its part of every window."""
+        nest, root = self.nest, self.arguments.body.root
+        if not nest.can_share(level):
+            return 1
+        if all(map(nest.can_share, range(level))):
+            return nest.extents[level]
+        window = math.prod(iteration_dims(root)[level:]) * root.shape.leaves()[0][1].dtype.bytes
+        return min(nest.extents[level], window // MIN_WINDOW_PART_BYTES)
+
+    def launch(self, f: Function, pointers: Values) -> None:
+        self.draft.launch(f, pointers, 1 if self.shared is None else self.most_tasks(self.shared))
 
     def refinements(self) -> Iterator[tuple[Nest, Cuts]]:
         """The nests that avoid what this one's draft found costly."""
@@ -201,11 +217,14 @@ class _Kernel:
         if cuts:
             yield nest, cuts
         downs = [level for ref, level in self.levels.items() if ref in hints.along_memory]
-        if downs and self.can_tile(nest, downs[0]):
-            yield Tiles(nest.dims, downs[0], nest.first, nest.width), {}
+        target, side = self.draft.f.target, nest.width
+        if side > target.lanes(F32):  # Narrow elements cross between groups at a high price.
+            side = side * GROUP_BYTES // target.vector_bytes
+        if downs and self.can_tile(nest, downs[0], side):
+            yield Tiles(nest.dims, downs[0], nest.first, side), {}
 
-    def can_tile(self, nest: Rows, down: int) -> bool:
-        site, body, width = self.arguments.site, self.arguments.body, nest.width
+    def can_tile(self, nest: Rows, down: int, width: int) -> bool:
+        site, body = self.arguments.site, self.arguments.body
         if down >= nest.first or nest.length * nest.unrolled != nest.dims[nest.first]:
             return False
         if any(kind_of(x) is Kind.REDUCTION or x.opcode == "scatter" for x in body.instructions):
