@@ -52,14 +52,18 @@ def test_it_works_after_a_fork():
 
 
 def test_jit_compiles_and_runs_after_a_fork():
-    assert in_child("""
+    found = in_child("""
         import jax, jax.numpy as jnp
         warm, x = insitu.jit(lambda x: x + 1), np.ones(10**6 + 1, np.float32)[1:]  # unaligned
-        warm(x), warm(x).sum()
+        bump = insitu.jit(lambda x: x + 1, donate_argnums=0)
+        warm(x).sum(), bump(jnp.ones(10**6))
         if os.fork() == 0:
             signal.alarm(100)
             cube, given = insitu.jit(lambda x: x**3, donate_argnums=0), jnp.asarray(np.ones(10**6))
             print(warm(x).sum(), cube(2 * given)[5], jax.grad(cube)(2.0), cube(2.0).weak_type)
+            counts, step = jax.new_ref(jnp.zeros(3)), jax.new_ref(4.0)
+            insitu.jit(lambda to: to.__setitem__(1, step[...]))(counts)
+            print(counts[...][1], bump(spent := given + 1)[0], spent.is_deleted())
             _, key = insitu.jit(jax.random.split)(jax.random.key(0))
             show = lambda key: jax.debug.print("{}", jax.random.key_data(key)[0], ordered=True)
             insitu.jit(show)(key)
@@ -69,7 +73,8 @@ def test_jit_compiles_and_runs_after_a_fork():
                 print("spawn" in str(error), flush=True)
             os._exit(0)
         print(os.wait()[1], jax.random.key_data(jax.random.split(jax.random.key(0)))[1, 0])
-        """) == ["2e+06", "8.0", "12.0", "True", "928981903", "True", "0", "928981903"]
+        """)
+    assert " ".join(found) == "2e+06 8.0 12.0 True 4.0 3.0 True 928981903 True 0 928981903"
 
 
 def test_jit_may_be_first_used_after_the_fork():

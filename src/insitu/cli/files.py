@@ -14,6 +14,8 @@ from insitu.errors import Error
 from insitu.hlo import Shape
 from insitu.hlo.shape import TOKEN, Array
 
+_ZIP_MAGIC = b"PK"
+
 
 def load_arrays(paths: Sequence[Path]) -> list[Array]:
     return [x.astype(x.dtype.newbyteorder("="), copy=False) for p in paths for x in _arrays_in(p)]
@@ -21,10 +23,10 @@ def load_arrays(paths: Sequence[Path]) -> list[Array]:
 
 def _arrays_in(path: Path) -> list[Array]:
     try:
-        if not zipfile.is_zipfile(path):
-            with path.open("rb") as file:
+        with path.open("rb") as file:
+            if not file.peek().startswith(_ZIP_MAGIC):
                 return [read_array(file)]
-        with zipfile.ZipFile(path) as archive:
+            archive = zipfile.ZipFile(file)
             return [read_array(archive.open(member)) for member in archive.infolist()]
     except Exception as error:  # A damaged file can raise anything, from zlib to the tokenizer.
         raise Error(f"cannot read {path} as NumPy arrays (.npy or .npz): {error}") from None

@@ -25,6 +25,7 @@ from insitu.forks import once_xla_is_lost
 from insitu.frontend import lowering
 from insitu.hlo.shape import DTYPE_OF_NUMPY, Array
 
+_DISPATCH_COPIES_ON_THREADS = jax.__version_info__ < (0, 12)
 _put_on_devices = pxla.batched_device_put
 
 
@@ -39,10 +40,33 @@ def _take_over() -> None:
     _jax.PjitFunctionCache.clear_all()  # JAX's fast dispatch goes straight to XLA.
 
 
-def _compile(computation: Any, *_: Any, **__: Any) -> _Executable:
-    if not isinstance(computation._executable, _Executable):
-        computation._executable = _Executable(computation.stablehlo(), computation.compile_args)
-    return computation._executable  # type: ignore[no-any-return]
+def _compile(computation: Any, *_: Any, **__: Any) -> Any:
+    if "_in_child" not in vars(computation):
+        computation._in_child = _executable_for(computation)
+    return computation._in_child
+
+
+def _executable_for(computation: Any) -> Any:
+    """What the parent compiled serves if XLA runs it on the calling thread, or insitu cannot."""
+    parents, facts = computation._executable, computation.compile_args
+    if parents is not None and facts["host_callbacks"]:  # as every `insitu.jit` function has
+        return _ThroughPython(parents) if _DISPATCH_COPIES_ON_THREADS else parents
+    try:
+        return _Executable(computation.stablehlo(), facts)
+    except Error:
+        if parents is None:
+            raise
+        return parents
+
+
+class _ThroughPython:
+    """JAX's fast dispatch takes only its own class, and would skip `_put_without_copying`."""
+
+    def __init__(self, executable: Any) -> None:
+        self._executable = executable
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
 
 
 def _put_without_copying(aval: Any, sharding: Any, parts: Any, *rest: Any, **named: Any) -> Any:
@@ -76,12 +100,21 @@ class _Executable(stages.Executable):
         return list(constants)
 
     def call(self, *arguments: Any) -> list[Any]:
-        kept = [_as_numpy(x) for n, x in enumerate(arguments) if n in self._facts["kept_var_idx"]]
+        kept = [x for n, x in enumerate(arguments) if n in self._facts["kept_var_idx"]]
+        avals = self._facts["global_out_avals"]
+        closed_over, owners = self._facts.get("mut") or ([], [None] * len(avals))
+        given = [x._refs._buf if isinstance(x, jax.Ref) else x for x in (*kept, *closed_over)]
         try:
-            results = self._run(*[None] * self._tokens, *kept)
+            leaves = self._run(*[None] * self._tokens, *map(_as_numpy, given))
         except Error as error:
             raise take_failure(str(error)) or error from None
-        return list(map(_as_jax, results[self._tokens :], self._facts["global_out_avals"]))
+        results = []
+        for leaf, aval, owner in zip(leaves[self._tokens :], avals, owners, strict=True):
+            if owner is None:
+                results.append(_as_jax(leaf, aval, self._facts["committed"]))
+            else:  # the new contents of a mutable array
+                given[owner]._replace_with(_as_jax(leaf, aval, given[owner].committed))
+        return results
 
     unsafe_call = call
 
@@ -92,7 +125,7 @@ def _what_needs_xla(facts: dict[str, Any]) -> str | None:
     for aval in (*facts["global_in_avals"], *facts["global_out_avals"]):
         if (dtype := DTYPE_OF_NUMPY.get(aval.dtype)) and 1 < dtype.bits < 8:  # XLA packs these.
             return f"an argument or a result of type {aval.dtype}"
-    return "a mutable array" if facts.get("mut") else None
+    return None
 
 
 def _as_numpy(argument: Any) -> Array:
@@ -104,11 +137,11 @@ def _as_numpy(argument: Any) -> Array:
     return view
 
 
-def _as_jax(result: Array, aval: Any) -> Any:
+def _as_jax(result: Array, aval: Any, committed: bool) -> Any:
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)
     device = jax.local_devices(backend="cpu")[0]
     sharding, physical = jax.sharding.SingleDeviceSharding(device), core.physical_aval(aval)
-    array = _put_without_copying(physical, sharding, [result], [device], committed=False)
+    array = _put_without_copying(physical, sharding, [result], [device], committed)
     is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
     return jax.random.wrap_key_data(array, impl=aval.dtype._impl) if is_key else array
