@@ -64,6 +64,7 @@ def branch(name, body):
 RING, ONWARDS = "{{0,1},{1,0}}", "{{0,1}}"
 SUM = f"{A} all-reduce(x), channel_id=1, use_global_device_ids=true, to_apply=add"
 SUMS = loop(f"y = {SUM}")
+NEIGHBOURS = module(transfer("send", "out", 4, RING, "x") + transfer("recv", "y", 4, RING))
 TRANSFERS = {
     "a ring that sends first": (
         loop(transfer("send", "out", 1, RING, "x") + transfer("recv", "y", 1, RING)),
@@ -77,6 +78,7 @@ TRANSFERS = {
         ),
         ["recv", "send"],
     ),
+    "nothing at all": (NEIGHBOURS.replace(A, "f32[0]"), ["collective-permute"]),
     "an end in each branch": (
         module(
             "id = u32[] partition-id()  which = s32[] convert(id)"

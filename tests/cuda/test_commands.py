@@ -18,6 +18,7 @@ from command_kinds import (
     for_interpreter,
     loop,
     module,
+    on_slices,
 )
 from jax import lax
 from on_device import check, commands_of, compile_for, cpu_hlo, floats, integers
@@ -271,6 +272,15 @@ def test_host_drives_what_is_around_a_capture_that_no_body_can_hold(simulated, h
     register_doubling(device, lambda stream: device.call("cuLaunchHostFunc", stream, id, 0))
     assert_doubles(executable := compile_for(device, hlo), hlo)
     assert commands_of(executable, command)
+
+
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_custom_call_works_on_slices(device, on_gpu):
+    insitu.register_custom_call("doubled", lambda x: x * 2)
+    kernel = adding("rows", "own").replace(A, "").replace("256 : i32", "128 : i32")
+    hlo = on_slices("made = f32[8,16] " + (kernel if on_gpu else f"custom-call(rows), {HANDLER}"))
+    assert_doubles(executable := compile_for(device, hlo), hlo)
+    assert len(commands_of(executable, c.Sliced)) == on_gpu
 
 
 def test_random_state_lasts_from_call_to_call(device):

@@ -127,9 +127,8 @@ class CudaCommandBuffer:
             outputs = tuple(self._output(device, n, inputs) for n in range(len(self._results)))
             self.launch(device, [array.address for array in (*inputs, *outputs)], device.stream)
             device.call("cuStreamSynchronize", device.stream)
-        return (
-            outputs if devices or self._backend.keeps_results else tuple(map(np.asarray, outputs))
-        )
+        stay = devices or self._backend.keeps_results
+        return outputs if stay else tuple(map(np.asarray, outputs))
 
     def _usual_device(self) -> Device:
         """The ranks on a machine take its GPUs in turn."""

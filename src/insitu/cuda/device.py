@@ -13,7 +13,7 @@ from typing import Any
 from insitu.errors import Error
 from insitu.hlo.shape import Array
 
-MIN_DRIVER_VERSION = 13_000  # that of the bindings and the libraries
+MIN_DRIVER_VERSION = 12_080  # the first with SWITCH nodes
 MIN_COMPUTE_CAPABILITY = 8
 MISSING_EXTRA = "the CUDA back end needs insitu's `cuda` extra: pip install 'insitu[cuda]'"
 
@@ -54,7 +54,7 @@ class Device:
             raise Error(f"no CUDA driver was found: {error}") from None
         if (version := self.call("cuDriverGetVersion")) < MIN_DRIVER_VERSION:
             found = f"{version // 1000}.{version % 1000 // 10}"
-            raise Error(f"the CUDA driver is too old: it supports CUDA {found}, and 13.0 is needed")
+            raise Error(f"the CUDA driver is too old: it supports CUDA {found}, and 12.8 is needed")
         self.handle = self.call("cuDeviceGet", ordinal)
         if (major := self.attribute("COMPUTE_CAPABILITY_MAJOR")) < MIN_COMPUTE_CAPABILITY:
             raise Error(f"the GPU has compute capability {major}.x, and 8.0 is needed")

@@ -57,8 +57,8 @@ def place(
     copied = [w for w in windows if w not in direct]
     stand_ins = layout.stand_ins([w.size for w in copied])
     moved = {w: Window.whole(buffer) for w, buffer in zip(copied, stand_ins, strict=True)}
-    before = [copy_task(step.name, moved[w], w) for w in copied if w in operands]
-    after = [copy_task(step.name, w, moved[w]) for w in copied if w in results]
+    before = [copy_task(step.name, moved[w], w) for w in copied if w.size and w in operands]
+    after = [copy_task(step.name, w, moved[w]) for w in copied if w.size and w in results]
     operands, results = ([moved.get(w, w) for w in each] for each in (operands, results))
     workspace = layout.place(thunk.scratch) if thunk.scratch else None
 
