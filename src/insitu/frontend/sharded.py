@@ -132,7 +132,8 @@ class RankProgram:
         self._given = xla._in_shardings
         self._made = list(zip(xla._out_shardings, xla.out_avals, strict=True))
         # For each result, the input that is a reference and takes it as its new value.
-        self._references, self._owners = xla.unsafe_call.mut or ([], [None] * len(self._made))
+        mutations: Any = xla.unsafe_call.mut or ([], [None] * len(self._made))
+        self._references, self._owners = mutations
 
     def __call__(self, leaves: Sequence[Any]) -> list[Shard]:
         inputs, tokens = [*self._constants, *leaves, *self._references], self._tokens
@@ -173,8 +174,8 @@ def _own_part(leaf: Any, sharding: Any) -> Any:
             raise Error(f"{leaf} is sharded as {leaf.sharding}, but the function takes {sharding}")
         return leaf.data if is_on_gpu(leaf.data) else bits_of(leaf.data)
     leaf = leaf[...] if isinstance(leaf, jax.Ref) else leaf
-    index = () if sharding.is_fully_replicated else own_index(sharding, leaf.shape)
-    part = bits_of(leaf)[*index, ...]
+    index: Any = () if sharding.is_fully_replicated else own_index(sharding, leaf.shape)
+    part = bits_of(leaf)[(*index, ...)]
     part.flags.writeable = False  # As in JAX, donating a NumPy array leaves it as it is.
     return part
 

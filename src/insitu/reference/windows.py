@@ -73,8 +73,9 @@ def _convolution(inst: Instruction, lhs: Array, rhs: Array) -> list[Array]:
     flat = lhs.reshape(*lhs.shape[:2], math.prod(lhs.shape[2:]))
     images = np.stack(np.split(flat, groups, 0 if inst.attrs["batch_group_count"] > 1 else 1), 1)
     total = np.zeros((batch, groups, outputs // groups, math.prod(counts)), wide)
+    kernel = np.moveaxis(rhs, (0, 1), (-2, -1))
     for tap, places in _taps(lhs.shape[2:], window, tuple(counts)):
-        weights = rhs[:, :, *tap].reshape(groups, outputs // groups, rhs.shape[1])
+        weights = kernel[tap].reshape(groups, outputs // groups, rhs.shape[1])
         total += weights @ _take(images, places.ravel())
     result = total.reshape(batch, outputs, *counts).transpose(np.argsort(labels.out))
     return [result.astype(inst.shape.dtype.numpy)]
