@@ -61,7 +61,8 @@ def main():
         try_the_readme(tools)
 
         tools = clean_environment("from-git")
-        run(tools / "pip", "install", "-q", f"insitu[jax] @ git+{ROOT.as_uri()}")
+        url = f"git+file://localhost{ROOT}"  # An older pip refuses one with no host.
+        run(tools / "pip", "install", "-q", f"insitu[jax] @ {url}")
         try_the_readme(tools)
     print("The wheel and the git URL both work.")
 

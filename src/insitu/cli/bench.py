@@ -83,8 +83,9 @@ def _sides_of_function(fn: Any, arguments: Any) -> tuple[_Side, _Side]:
     fresh = [jax.jit(lambda *xs: fn(*xs)), jit(lambda *xs: fn(*xs))]
     xla_seconds, xla = timed(lambda: fresh[0].lower(*given).compile())
     our_seconds, _ = timed(lambda: fresh[1].lower(*given).compile())
+    analysis: Any = xla.memory_analysis()
     return (
-        _Side(lambda: fresh[0](*given), xla_seconds, xla.memory_analysis().temp_size_in_bytes),
+        _Side(lambda: fresh[0](*given), xla_seconds, analysis.temp_size_in_bytes),
         _Side(lambda: fresh[1](*given), our_seconds, explain(fresh[1], *given).temp_bytes),
     )
 

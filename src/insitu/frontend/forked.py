@@ -36,7 +36,7 @@ def install() -> None:
 
 def _take_over() -> None:
     pxla.MeshComputation.compile = _compile  # type: ignore[method-assign,assignment]
-    pxla.batched_device_put = _put_without_copying
+    pxla.batched_device_put = _put_without_copying  # type: ignore[assignment]
     _jax.PjitFunctionCache.clear_all()  # JAX's fast dispatch goes straight to XLA.
 
 
@@ -130,7 +130,7 @@ def _what_needs_xla(facts: dict[str, Any]) -> str | None:
 
 def _as_numpy(argument: Any) -> Array:
     dtype = jax.typeof(argument).dtype
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
         return _as_numpy(jax.random.key_data(argument))
     view = np.asarray(argument, bool if dtype == jax.dtypes.float0 else dtype).view()
     view.flags.writeable = False  # so that donation leaves it alone
@@ -143,5 +143,5 @@ def _as_jax(result: Array, aval: Any, committed: bool) -> Any:
     device = jax.local_devices(backend="cpu")[0]
     sharding, physical = jax.sharding.SingleDeviceSharding(device), core.physical_aval(aval)
     array = _put_without_copying(physical, sharding, [result], [device], committed)
-    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
     return jax.random.wrap_key_data(array, impl=aval.dtype._impl) if is_key else array
