@@ -11,15 +11,17 @@ import numpy as np
 
 from fuzz.hostile import HostileBackend, fenced
 from fuzz.programs import random_program
+from insitu.analysis.loops import has_bodies
 from insitu.cpu import launch, loops, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
-from insitu.hlo import parse
+from insitu.hlo import parse, verify
 from insitu.reference import interpret, interpreter
 
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
 TRACED_TOLERANCE = 1e-3  # relative to an array's largest element
+BEFORE_OWN_BODIES = {"verify", "normalise_collectives"}  # Later passes edit bodies in place.
 # With these, small kernels are split among threads and given loops as huge ones are.
 LOW_THRESHOLDS = {
     launch: {"MIN_TASK_COST": 20},
@@ -108,7 +110,7 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
         for owner, thresholds in LOW_THRESHOLDS.items():
             if rng.random() < 1 / 3:
                 patches.enter_context(mock.patch.multiple(owner, **thresholds))
-        executable = Executable(module, backend)
+        executable = Executable(module, backend, _check_pass)
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
     given = [fenced(argument) for argument in arguments]
@@ -116,6 +118,14 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
         _compare(f"wrong result: output {number}", np.asarray(got), want, tolerance)
     for number in set(range(len(given))) - executable.aliases.keys():
         _compare(f"changed argument: number {number}", given[number], arguments[number])
+
+
+def _check_pass(name, module):
+    verify(module)
+    controls = [inst for c in module.computations for inst in c.instructions if has_bodies(inst)]
+    bodies = [body for inst in controls for body in inst.called]
+    if name not in BEFORE_OWN_BODIES and len(set(bodies)) < len(bodies):
+        raise AssertionError(f"{name} left a body that two loops or branches share")
 
 
 def _compare(what, got, want, tolerance=0):

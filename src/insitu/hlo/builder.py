@@ -55,7 +55,7 @@ class Builder:
         for inst in computation.instructions:
             if inst not in values:
                 operands = [values[operand] for operand in inst.operands]
-                values[inst] = self.clone(_with_own_bodies(inst), operands)
+                values[inst] = self.clone(with_own_bodies(inst), operands)
         return values[computation.root]
 
     def parameter(self, shape: Shape, name: str = "parameter") -> Instruction:
@@ -178,7 +178,7 @@ def copy_computation(computation: Computation) -> Computation:
     return build(shapes, lambda b, xs: b.inline(computation, xs), computation.name)
 
 
-def _with_own_bodies(inst: Instruction) -> Instruction:
+def with_own_bodies(inst: Instruction) -> Instruction:
     """Passes edit the bodies of a `loop` or `case` in place, so no two may share one."""
     own: dict[str, Any]
     if inst.opcode == "loop":

@@ -16,6 +16,7 @@ from typing import Any
 from insitu.analysis.access import keeps_position
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ir import Origin
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import Dims, tuple_shape
@@ -214,7 +215,9 @@ class Editor(Builder):
             b = Builder(self.origin)
             local = {x: b.parameter(x.shape, x.name) for x in taken}
             for inst in cone:
-                local[inst] = b.clone(inst, [local[operand] for operand in inst.operands])
+                is_second_use = bool(branches) and inst in cones[0]
+                like = with_own_bodies(inst) if is_second_use else inst
+                local[inst] = b.clone(like, [local[operand] for operand in inst.operands])
             branches.append(b.finish(b.op("tuple", *(local[x] for x in values)), CHOSEN))
         if fallback:
             branches[1].name = FALLBACK
