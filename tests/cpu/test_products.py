@@ -224,7 +224,9 @@ def test_narrow_weights_are_widened_as_they_are_packed(subscripts, dtype):
 
     x = normal(*({"m": 7, "k": 301}[axis] for axis in subscripts[:2]))
     layers = (normal(3, 301, 301) * 9).astype(dtype)
-    assert assert_matches_jax(fn, x, layers, np.int32(1)).report.temp_bytes < layers[0].nbytes
+    entry = assert_matches_jax(fn, x, layers, np.int32(1)).program.module.entry
+    made = [inst for inst in entry.instructions if inst.opcode != "parameter"]
+    assert max(leaf.size for inst in made for _, leaf in inst.shape.leaves()) == 7 * 301
 
 
 @pytest.mark.parametrize("depth", [1024, 1100])

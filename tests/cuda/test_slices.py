@@ -90,7 +90,7 @@ def test_slice_that_is_not_contiguous_is_made_by_a_kernel(device):
 
         return lax.fori_loop(0, 9, step, x)
 
-    assert not sliced(check(device, fn, X, floats(16, 40)))
+    assert not sliced(check(device, fn, X, floats(16, 40) / 4))
 
 
 def test_slices_are_copied_for_a_loop_that_the_host_drives(device):
