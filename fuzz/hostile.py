@@ -2,12 +2,15 @@
 
 import ctypes
 import mmap
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
 from insitu.checker import check_plan
+from insitu.cpu.support import LINE, load_support
+from insitu.cpu.support.arenas import SPARE
 from insitu.memory.buffers import Buffer, Space
 from insitu.runtime.graph import execution_graph
 from insitu.runtime.thunks import FillThunk, walk
@@ -66,8 +69,24 @@ def fenced(array, at_start=False):
     return copy
 
 
+@contextmanager
+def fenced_arena(size, at_start=False):
+    """Gives the next call on the CPU its arena, unless that is small enough for the stack."""
+    block = fenced(np.zeros((LINE + size) // 8, np.int64), at_start)
+    block[0] = size
+    spare = ctypes.c_void_p.from_address(load_support().address(SPARE.name))
+    kept, spare.value = spare.value, block.ctypes.data
+    try:
+        yield
+    finally:
+        spare.value = kept
+
+
 def call_fenced(executable, arguments, at_start):
-    """Its results are fenced too."""
+    """Its results and its arena are fenced too."""
     commands, new_result = executable.commands, executable.commands._output
-    with mock.patch.object(commands, "_output", lambda *xs: fenced(new_result(*xs), at_start)):
+    with (
+        mock.patch.object(commands, "_output", lambda *xs: fenced(new_result(*xs), at_start)),
+        fenced_arena(executable.program.arena.size, at_start),
+    ):
         return executable(*(fenced(argument, at_start) for argument in arguments))

@@ -2,11 +2,13 @@
 
 import re
 from random import Random
+from unittest import mock
 
 import numpy as np
 
 import insitu
 from fuzz.hostile import call_fenced
+from insitu.cpu import recorder
 from insitu.hlo import OPS, parse, verify
 from insitu.hlo.shape import DTYPES
 
@@ -54,7 +56,8 @@ def try_mutant(hlo):
         verify(module)
         instructions = [inst for each in module.computations for inst in each.instructions]
         sizes = [leaf.bytes for inst in instructions for _, leaf in inst.shape.leaves()]
-        executable = insitu.compile(hlo)
+        with mock.patch.object(recorder, "STACK_ARENA_BYTES", 0):  # The stack has no fences.
+            executable = insitu.compile(hlo)
     except insitu.Error:
         return None
     if max(sizes, default=0) > MAX_RUN_BYTES or any(map(_may_not_end, instructions)):

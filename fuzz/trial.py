@@ -9,10 +9,10 @@ from unittest import mock
 
 import numpy as np
 
-from fuzz.hostile import HostileBackend, fenced
+from fuzz.hostile import HostileBackend, fenced, fenced_arena
 from fuzz.programs import random_program
 from insitu.analysis.loops import has_bodies
-from insitu.cpu import launch, loops, sweeps, transposes
+from insitu.cpu import launch, loops, recorder, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -22,12 +22,13 @@ from insitu.reference import interpret, interpreter
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
 TRACED_TOLERANCE = 1e-3  # relative to an array's largest element
 BEFORE_OWN_BODIES = {"verify", "normalise_collectives"}  # Later passes edit bodies in place.
-# With these, small kernels are split among threads and given loops as huge ones are.
+# With these, small programs get the threads, the loops and the arena that huge ones do.
 LOW_THRESHOLDS = {
     launch: {"MIN_TASK_COST": 20},
     loops: {"MIN_WINDOW_PART_BYTES": 1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
+    recorder: {"STACK_ARENA_BYTES": 0},
 }
 
 
@@ -114,7 +115,9 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
     given = [fenced(argument) for argument in arguments]
-    for number, (got, want) in enumerate(zip(executable(*given), expected, strict=True)):
+    with fenced_arena(executable.program.arena.size):
+        results = executable(*given)
+    for number, (got, want) in enumerate(zip(results, expected, strict=True)):
         _compare(f"wrong result: output {number}", np.asarray(got), want, tolerance)
     for number in set(range(len(given))) - executable.aliases.keys():
         _compare(f"changed argument: number {number}", given[number], arguments[number])

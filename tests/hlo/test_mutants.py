@@ -1,4 +1,7 @@
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 from opcode_examples import EXAMPLES
@@ -26,3 +29,23 @@ def test_a_damaged_module_is_refused_or_runs_correctly(seed):
             if has_one_answer(module, hlo, example.hlo):
                 assert_same(results, interpret(module, *arguments), tolerance=2e-2)
     assert 0 < ran < len(EXAMPLES)
+
+
+WITH_HALF_AN_ARENA = """
+from dataclasses import replace
+from fuzz.mutants import try_mutant
+from insitu import pipeline
+
+lay_out = pipeline.lay_out_arena
+pipeline.lay_out_arena = lambda *xs: replace(arena := lay_out(*xs), size=arena.size // 128 * 64)
+try_mutant('''ENTRY main {
+  x = f32[20,20] parameter(0)
+  square = f32[20,20] dot(x, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+  ROOT cube = f32[20,20] dot(square, x), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}''')
+"""
+
+
+def test_a_write_past_the_arena_meets_a_fence(request):
+    run = subprocess.run([sys.executable, "-c", WITH_HALF_AN_ARENA], cwd=request.config.rootpath)
+    assert run.returncode == -signal.SIGSEGV

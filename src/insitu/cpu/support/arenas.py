@@ -15,17 +15,17 @@ RELEASE_ARENA = "release_arena"
 HUGE_PAGE = 2 << 20  # These fault 512 times less often, and spare the TLB.
 KEPT_ARENA_BYTES = 1 << 28  # A larger one goes back to the system after each call.
 
-_SPARE = Shared("spare_arena", 8)  # a block: its size in one cache line, and then the arena
+SPARE = Shared("spare_arena", 8)  # a block: its size in one cache line, and then the arena
 
 
 def define(unit: Unit) -> None:
-    _SPARE.define(unit)
+    SPARE.define(unit)
     _acquire(unit)
     _release(unit)
 
 
 def _exchange_spare(f: Function, block: Operand) -> Value:
-    return _SPARE.update(f, "xchg", 0, block).cast("inttoptr", POINTER)
+    return SPARE.update(f, "xchg", 0, block).cast("inttoptr", POINTER)
 
 
 def _acquire(unit: Unit) -> None:
