@@ -104,12 +104,30 @@ def test_routines_that_only_the_library_has(dtype):
             *(linalg.cholesky(hermitian), linalg.lu(tall), linalg.eigh(square, lower=False)),
             *(linalg.qr(tall), linalg.qr(tall, pivoting=True, full_matrices=False)),
             *(linalg.svd(tall), linalg.svd(tall.mT, **by_qr), linalg.svd(tall, compute_uv=False)),
-            *(linalg.eig(square), linalg.schur(square), linalg.hessenberg(square)),
-            linalg.tridiagonal(square),
+            *(linalg.hessenberg(square), linalg.tridiagonal(square)),
             linalg.ormqr(tall, square[:, 0, :5] / 4, square, left=False, transpose=True),
         ]
 
     check(fn, dominant(5, 10, 10, dtype=dtype), random(5, 10, 5, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_eigenvectors_and_schur_forms_satisfy_their_definitions(dtype):
+    """Their signs and phases differ from one build of LAPACK to another, and XLA has its own."""
+    a, tolerance = dominant(5, 10, 10, dtype=dtype), 1e-10 if dtype == "complex128" else 2e-4
+    hlo = hlo_of(lambda a: (linalg.eig(a), linalg.schur(a)), a)
+    for values, left, right, form, basis in (insitu.compile(hlo)(a), interpret(parse(hlo), a)):
+        rows = left.mT.conj()
+        for got, want in [
+            (a @ right, right * values[:, None, :]),
+            (rows @ a, values[:, :, None] * rows),
+            (np.linalg.norm([left, right], axis=-2), 1),
+            (np.sort(values), np.sort(np.linalg.eigvals(a))),
+            (basis @ form @ basis.mT.conj(), a),
+            (basis @ basis.mT.conj() - np.eye(10), 0),
+            (np.tril(form, -1 if dtype == "complex128" else -2), 0),
+        ]:
+            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance)
 
 
 def test_numbers_that_are_not_finite_never_reach_an_iteration(capfd):
