@@ -148,6 +148,8 @@ def scan(s, x):
         state = _successors(inner, state)
         for n, y in enumerate(ys):
             row = inner.changed(taken[n]) if inner.chance(0.4) else inner.array(taken[n].shape)
+            if inner.chance(0.12):  # The same row each time, as a gradient stacks its weights.
+                row = row_of(inner, fixed[n], inner.index(0))
             ys[n] = write(inner, y, inner.reshape(row, [1, *row.shape.dims]), corner(inner, y, t))
         return state[:at] + ys + state[at:]
 

@@ -409,6 +409,48 @@ def test_a_gradient_keeps_nothing_that_follows_from_the_inputs_and_the_count(rev
     assert all(buffer.size < xs.nbytes for buffer in program.arena.lifetimes)
 
 
+@pytest.mark.parametrize("blocks", [1, 16])
+def test_a_gradient_keeps_the_weights_that_its_body_makes_only_once(blocks):
+    def loss(w, xs):
+        def step(h, x):
+            return jnp.tanh(h @ (jnp.exp(w) / 99) + x), None
+
+        def block(h, xs):
+            return lax.scan(step, h, xs)
+
+        return lax.scan(block, xs[0], xs.reshape(blocks, -1, 32))[0].sum()
+
+    xs = rng.standard_normal((256, 32)).astype(np.float32)
+    program = compiled(jax.grad(loss), xs[:32], xs).program
+    assert max(buffer.size for buffer in program.arena.lifetimes) <= xs.nbytes
+
+
+def test_a_gradient_keeps_no_multiple_of_an_array_from_outside():
+    def loss(w, scales):
+        def step(h, scale):
+            return jnp.tanh(h @ (gains * scale) + 1), None
+
+        gains = jnp.exp(w) / 99
+        return lax.scan(step, w[0], scales)[0].sum()
+
+    xs = rng.standard_normal((256, 32)).astype(np.float32)
+    program = compiled(jax.grad(loss), xs[:32], xs[:, 0]).program
+    assert max(buffer.size for buffer in program.arena.lifetimes) <= xs.nbytes
+
+
+@pytest.mark.parametrize(("steps", "is_filled"), [(50, True), (49, False)])
+def test_a_stack_of_one_row_is_a_broadcast_if_the_loop_fills_it(steps, is_filled):
+    def fn(stack, row):
+        def step(n, stack):
+            return lax.dynamic_update_slice(stack, jnp.sin(row)[:, None], (0, n))
+
+        return lax.fori_loop(0, steps, step, stack)
+
+    stack = rng.standard_normal((100, 50)).astype(np.float32)
+    entry = compiled(fn, stack, stack[:, 0]).program.module.entry
+    assert any(inst.opcode == "loop" for inst in entry.instructions) != is_filled
+
+
 def test_a_stencil_is_one_pass_that_rotates_pointers():
     def fn(u):
         return lax.fori_loop(0, 11, lambda _, u: u.at[1:-1].set((u[2:] + u[:-2]) / 2), u)

@@ -22,6 +22,11 @@ def is_small(shape: Shape) -> bool:
     return shape.size <= SMALL_ELEMENTS
 
 
+def is_large(shape: Shape) -> bool:
+    """Whether an array lives in memory, and 32 bits can index it."""
+    return not shape.is_tuple and not is_small(shape) and shape.size < 2**31 - 1
+
+
 def is_view(inst: Instruction) -> bool:
     """Whether the result is its operand's memory under other dimensions."""
     return inst.opcode == "reshape" and not is_small(inst.shape)

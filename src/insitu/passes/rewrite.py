@@ -144,6 +144,8 @@ class Rewriter(Builder):
         trips = trip_count(inst)
         if trips == 0 and not has_effect(inst):
             return self.op("tuple", *results)
+        if trips == 1 and not any(map(has_effect, old_condition.instructions)):
+            return self.op("tuple", *self.rebuild(old_body, inst.operands).operands)
         moving = [n for n in range(len(results)) if not _stays(inst, n)]
 
         def enter(old: Computation) -> tuple[Rewriter, list[Instruction]]:

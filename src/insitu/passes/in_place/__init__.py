@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from insitu.analysis.loops import state_size
+from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.ops import WITH_BODIES
 from insitu.passes.dead_code import remove_dead_code
@@ -24,7 +25,6 @@ from insitu.passes.in_place import (
 )
 from insitu.passes.in_place.chains import can_overwrite
 from insitu.passes.in_place.editor import FALLBACK, Editor
-from insitu.passes.in_place.places import is_large
 from insitu.passes.simplify import simplify
 
 MAX_ROUNDS = 6

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from itertools import islice
 
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.ops import has_effect
 from insitu.passes.in_place.chains import (
@@ -15,7 +16,6 @@ from insitu.passes.in_place.chains import (
     versions,
 )
 from insitu.passes.in_place.editor import CHOSEN, Editor, compact
-from insitu.passes.in_place.places import is_large
 
 MIN_ELEMENTS = 512  # Fewer are selected in less time than a mispredicted branch takes.
 MAX_CHAIN = 64

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 
 from insitu.analysis.loops import has_bodies, result_bodies, trip_count
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.ops import FILLS
 from insitu.passes.in_place.editor import Editor, is_elementwise
-from insitu.passes.in_place.places import is_large, is_read, is_update, written_size
+from insitu.passes.in_place.places import is_read, is_update, written_size
 from insitu.passes.patterns import without_reshapes
 
 

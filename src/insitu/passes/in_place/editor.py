@@ -210,7 +210,8 @@ class Editor(Builder):
             for x in (*(operand for inst in cone for operand in inst.operands), *values)
             if x not in cone
         )
-        taken, branches = list(dict.fromkeys(wanted)), []
+        taken = list(dict.fromkeys(wanted))
+        branches: list[Computation] = []
         for cone, values in zip(cones, sides, strict=True):
             b = Builder(self.origin)
             local = {x: b.parameter(x.shape, x.name) for x in taken}

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from insitu.analysis.access import window_of
 from insitu.analysis.combiners import neutral_number
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.passes.in_place.chains import since_common_version
 from insitu.passes.in_place.editor import Editor, compact, is_elementwise
-from insitu.passes.in_place.places import SET, Write, is_large, write_of, written_size
+from insitu.passes.in_place.places import SET, Write, write_of, written_size
 from insitu.passes.in_place.reading import Reader
 
 MAX_CHAIN = 256

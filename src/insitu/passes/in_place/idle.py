@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from insitu.analysis.loops import has_bodies, result_bodies
+from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ops import WITH_BODIES
 from insitu.hlo.shape import Dims
@@ -22,7 +23,7 @@ from insitu.passes.in_place.chains import (
 from insitu.passes.in_place.editor import Editor, compact
 from insitu.passes.in_place.guarded import guard_updates, masked
 from insitu.passes.in_place.members import Change, Members, Use, members_of
-from insitu.passes.in_place.places import is_few, is_large, is_update, write_of
+from insitu.passes.in_place.places import is_few, is_update, write_of
 from insitu.passes.in_place.reading import Reader
 from insitu.passes.patterns import without_ones
 

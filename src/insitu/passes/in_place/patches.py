@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.ops import UPDATES
 from insitu.passes.in_place.chains import can_overwrite, is_needed_after, kept_arrays
 from insitu.passes.in_place.editor import Editor, is_elementwise
 from insitu.passes.in_place.guarded import guard_updates
-from insitu.passes.in_place.places import all_of, is_large
+from insitu.passes.in_place.places import all_of
 from insitu.passes.in_place.reading import Reader
 from insitu.passes.in_place.sparse import outline_of
 from insitu.passes.in_place.sums import add_sparse_terms

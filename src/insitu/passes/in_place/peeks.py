@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from insitu.analysis.combiners import identity_of
 from insitu.analysis.loops import has_bodies, passed_operands, state_size
-from insitu.analysis.registers import is_small, runs_in_registers
+from insitu.analysis.registers import is_large, is_small, runs_in_registers
 from insitu.hlo import Computation, Instruction, Kind, kind_of
 from insitu.hlo.ops import UPDATES
 from insitu.passes.in_place.chains import can_overwrite, reads_little, uses
 from insitu.passes.in_place.editor import Editor, parameters_for
-from insitu.passes.in_place.places import (
-    as_result_of,
-    is_few,
-    is_large,
-    is_update,
-    place_of,
-    written_size,
-)
+from insitu.passes.in_place.places import as_result_of, is_few, is_update, place_of, written_size
 from insitu.passes.in_place.reading import Reader, can_read_through
 from insitu.passes.in_place.sparse import outline_of
 from insitu.passes.in_place.views import keeps_runs

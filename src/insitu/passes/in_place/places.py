@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from insitu.analysis.combiners import identity_of, plain_opcode
-from insitu.analysis.registers import is_small
+from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction, Shape
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import Windows, windows_of
@@ -23,11 +23,6 @@ SET = "set"  # the way of combining in which the new element replaces the old
 # Where the elements of some array lie along one axis of another. An integer says that it is their
 # own index along that axis of theirs, and None that it is 0.
 Coordinate = Instruction | int | None
-
-
-def is_large(shape: Shape) -> bool:
-    """Whether an array lives in memory, and 32 bits can index it."""
-    return not shape.is_tuple and not is_small(shape) and shape.size < 2**31 - 1
 
 
 def is_few(elements: int, whole: Shape) -> bool:

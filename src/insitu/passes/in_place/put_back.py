@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, combinations
 
 from insitu.analysis.access import window_of
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.shape import Dims
 from insitu.passes.in_place.chains import (
@@ -22,7 +23,6 @@ from insitu.passes.in_place.places import (
     Write,
     box,
     is_few,
-    is_large,
     is_update,
     matching_axes,
     place_of,

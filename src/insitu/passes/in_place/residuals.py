@@ -13,12 +13,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from insitu.analysis.cuts import sink_side
-from insitu.analysis.loops import state_size, step_of
+from insitu.analysis.loops import has_bodies, state_size, step_of
 from insitu.analysis.registers import is_small
+from insitu.analysis.stacks import Output, stacked_outputs
 from insitu.hlo import OPS, Computation, Instruction, Kind, kind_of
 from insitu.passes.in_place.editor import Editor, parameters_for
 from insitu.passes.in_place.places import bounded, is_update, written_size
-from insitu.passes.in_place.scans import Output, outputs_of
 
 MIN_BYTES = 16 * 1024  # of all the stacks together, for this to be worth the time
 MIN_SAVING = 1 / 32
@@ -36,7 +36,7 @@ def stack_less(b: Editor) -> None:
         results = {x.attrs["index"]: x for x in b.users[loop]}
         if sum(x.shape.bytes for x in results.values()) < MIN_BYTES:
             continue
-        outputs = [o for o in outputs_of(loop) if o.index in results and _stacks_rows(o)]
+        outputs = [o for o in stacked_outputs(loop) if o.index in results and _stacks_rows(o)]
         outputs = [o for o in outputs if o.rises == outputs[0].rises]
         stacks = {results[o.index]: o.update.operands[1] for o in outputs}
         passed = {x: row for x, row in stacks.items() if all(_reads_rows(u, x) for u in b.users[x])}
@@ -111,23 +111,29 @@ class _Restacker:
         for depth in range(MAX_DEPTH + 1):
             is_last = depth == MAX_DEPTH or len(found) > MAX_CANDIDATES
             for x in level:
-                found[x] = 0 if self.is_at_hand(x) else math.inf if is_last else _work(x)
+                if x.opcode == "parameter":
+                    found[x] = self.rent(x)
+                else:
+                    found[x] = math.inf if is_last and x.opcode != "constant" else _work(x)
             needed = (o for x in level if found[x] < math.inf for o in x.operands)
             level = {x: None for x in needed if x not in found}
         return found
 
-    def is_at_hand(self, x: Instruction) -> bool:
-        """Whether the reader can have it without anything being kept for it."""
-        if x.opcode != "parameter":
-            return x.opcode == "constant"
-        number = x.attrs["number"]
-        if number < state_size(self.writer):
-            return step_of(self.writer, number) is not None
-        given = self.writer.operands[number]
+    def rent(self, parameter: Instruction) -> float:
+        """The bytes a step that it costs to let the reader have one of the writer's parameters."""
+        b, writer, number = self.b, self.writer, int(parameter.attrs["number"])
+        if number < state_size(writer):
+            return math.inf if step_of(writer, number) is None else 0
+        given = writer.operands[number]
         reads = self.reader.operands[state_size(self.reader) :]
-        if given.opcode == "parameter" and given not in self.b.owned:
-            return True
-        return is_small(given.shape) or given.opcode == "constant" or given in reads
+        if given.opcode == "parameter" and given not in b.owned:
+            return 0
+        if is_small(given.shape) or given.opcode == "constant" or given in reads:
+            return 0
+        rivals = [user for user in b.users[given] if is_update(user) or has_bodies(user)]
+        if rivals != [writer]:  # Keeping what another overwrites would take a copy.
+            return math.inf
+        return given.shape.bytes / self.like.update.shape.dims[0] + STACK_OVERHEAD
 
     def price(self, x: Instruction) -> float:
         is_kept_anyway = any(row is x and s not in self.passed for s, row in self.stacks.items())

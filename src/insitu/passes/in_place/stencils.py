@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from insitu.analysis.access import elements_read_elsewhere, window_of
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.attributes import Padding
 from insitu.hlo.shape import PRED
 from insitu.passes.in_place.chains import can_overwrite
 from insitu.passes.in_place.editor import Editor
-from insitu.passes.in_place.places import is_large
 from insitu.passes.patterns import splat_value
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from insitu.analysis.loops import has_bodies, state_size
+from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction
 from insitu.passes.in_place.chains import can_overwrite, is_needed_after
 from insitu.passes.in_place.editor import Editor
 from insitu.passes.in_place.places import (
     SET,
     Write,
-    is_large,
     is_update,
     padded_place,
     write_of,

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from insitu.analysis.loops import trip_count
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.builder import build
 from insitu.passes.in_place.chains import (
@@ -19,15 +20,7 @@ from insitu.passes.in_place.chains import (
 )
 from insitu.passes.in_place.editor import Editor, compact
 from insitu.passes.in_place.guarded import masked
-from insitu.passes.in_place.places import (
-    Place,
-    Write,
-    is_few,
-    is_large,
-    is_update,
-    place_of,
-    written_size,
-)
+from insitu.passes.in_place.places import Place, Write, is_few, is_update, place_of, written_size
 from insitu.passes.in_place.reading import Reader
 
 MAX_CHAIN = 32

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.shape import Dims, tuple_shape
 from insitu.passes.in_place.chains import (
@@ -14,7 +15,7 @@ from insitu.passes.in_place.chains import (
     versions,
 )
 from insitu.passes.in_place.editor import Editor
-from insitu.passes.in_place.places import Place, Write, is_large, is_update, write_of
+from insitu.passes.in_place.places import Place, Write, is_update, write_of
 from insitu.passes.patterns import splat_value
 
 MIN_RUN_BYTES = 32  # of neighbouring elements, for a transpose to be as fast in place as stored

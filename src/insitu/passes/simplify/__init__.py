@@ -11,6 +11,7 @@ from insitu.passes.simplify import (
     products,
     slices,
     sorting,
+    stacks,
     unroll,
 )
 
@@ -24,6 +25,7 @@ RULES = merge_rules(
     sorting.RULES,
     unroll.RULES,
     forwarding.RULES,
+    stacks.RULES,  # After the other rules for loops, as it leaves its loop as it is.
 )
 
 
