@@ -1,5 +1,6 @@
 """Each loop nest, at every vector width and at sizes that leave tails."""
 
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -156,6 +157,22 @@ def test_kernels_compile_to_vector_code_for_aarch64(name):
     target = native.describe_target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
     program = plan_of(hlo_of(fn, whole_numbers(dims, "float32")), CpuBackend(target))
     assert ".4s" in native.assembly(Recording(program, Unit(target)).unit.text(), target)
+
+
+def test_no_store_takes_its_index_straight_from_a_vector():
+    def count(keys):
+        def step(counts, batch):
+            return counts.at[batch * 3 & 4095].add(1), None
+
+        return lax.scan(step, jnp.zeros(4096, jnp.int32), keys)[0]
+
+    keys = np.random.default_rng(0).integers(0, 9999, (50, 16), np.int32)
+    assert_matches_jax(count, keys)
+    target = native.describe_target("x86_64-linux-gnu", "znver4", "+avx512f,+avx512vl,+avx512dq")
+    program = plan_of(hlo_of(count, keys), CpuBackend(target))
+    code = native.assembly(Recording(program, Unit(target)).unit.text(), target)
+    assert "vpextrd" in code
+    assert not re.search(r"\(%\w+,%\w+,4\)$", code, re.MULTILINE)
 
 
 def test_a_loop_gives_one_result_as_it_tries_its_steps_shared_and_alone(monkeypatch):

@@ -75,6 +75,7 @@ class Function:
         self._stack: list[str] = []
         self._shared: dict[tuple[str, ...], list[Value]] = {}
         self._known: dict[str, Value] = {}
+        self._from_lanes: set[str] = set()  # scalars that are made from a lane of a vector
         self._numbers = count()
         self._result = "void"
 
@@ -122,6 +123,8 @@ class Function:
         for operand in operands:
             if operand.scope is scope and operand.ready >= value.ready:
                 value.ready = operand.ready + 1
+            if lanes == 1 and (operand.lanes > 1 or operand.ref in self._from_lanes):
+                self._from_lanes.add(value.ref)
         return value
 
     def once(self, name: str, operands: Values, write: Callable[[], Values]) -> list[Value]:
@@ -203,7 +206,15 @@ class Function:
 
     def store(self, pointer: Value, value: Value) -> None:
         value = value.resize(U8) if value.dtype is PRED else value
+        if pointer.ref in self._from_lanes and self.target.is_x86:
+            pointer = self._in_own_register(pointer)
         self.do(f"store {value}, {pointer}, align {value.dtype.real.bytes}")
+
+    def _in_own_register(self, pointer: Value) -> Value:
+        """An AMD Zen 4 guesses that a load finds the last store that named the same registers, even
+        if a move from a vector has changed one since. Each wrong guess costs tens of cycles.
+        """
+        return self.emit(f'call ptr asm "", "=r,0"({pointer})', POINTER)
 
     # Control flow
 
