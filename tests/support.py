@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from insitu.codegen.unit import Unit
+from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend
+from insitu.cpu.recorder import Recording
 from insitu.executable import Executable
 from insitu.hlo import parse, verify
 from insitu.pipeline import plan
@@ -12,6 +15,11 @@ from insitu.reference import interpret
 def plan_of(hlo, backend=None):
     """The planned program, with the module verified after every pass."""
     return plan(parse(hlo), backend or CpuBackend(), lambda _, module: verify(module))
+
+
+def assembly_of(hlo, target):
+    recording = Recording(plan_of(hlo, CpuBackend(target)), Unit(target))
+    return native.assembly(recording.unit.text(), target)
 
 
 def random_array(shape, rng):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_matches_interpreter, assert_matches_jax, hlo_of, plan_of
+from support import assembly_of, assert_matches_interpreter, assert_matches_jax, hlo_of, plan_of
 
 import insitu
 from insitu.codegen.unit import Unit
@@ -155,8 +155,7 @@ def test_a_program_in_many_parts_finds_its_functions_and_tables(monkeypatch):
 def test_kernels_compile_to_vector_code_for_aarch64(name):
     fn, dims = PROGRAMS[name]
     target = native.describe_target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-    program = plan_of(hlo_of(fn, whole_numbers(dims, "float32")), CpuBackend(target))
-    assert ".4s" in native.assembly(Recording(program, Unit(target)).unit.text(), target)
+    assert ".4s" in assembly_of(hlo_of(fn, whole_numbers(dims, "float32")), target)
 
 
 def test_no_store_takes_its_index_straight_from_a_vector():
@@ -169,8 +168,7 @@ def test_no_store_takes_its_index_straight_from_a_vector():
     keys = np.random.default_rng(0).integers(0, 9999, (50, 16), np.int32)
     assert_matches_jax(count, keys)
     target = native.describe_target("x86_64-linux-gnu", "znver4", "+avx512f,+avx512vl,+avx512dq")
-    program = plan_of(hlo_of(count, keys), CpuBackend(target))
-    code = native.assembly(Recording(program, Unit(target)).unit.text(), target)
+    code = assembly_of(hlo_of(count, keys), target)
     assert "vpextrd" in code
     assert not re.search(r"\(%\w+,%\w+,4\)$", code, re.MULTILINE)
 

@@ -14,6 +14,7 @@ import pytest
 from jax import lax
 from jax.experimental import sparse
 from support import (
+    assembly_of,
     assert_matches_interpreter,
     assert_matches_jax,
     hlo_of,
@@ -21,10 +22,8 @@ from support import (
 )
 
 import insitu
-from insitu.codegen.unit import Unit
 from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend
-from insitu.cpu.recorder import Recording
 from insitu.runtime.thunks import DotThunk, KernelThunk, walk
 
 # LLVM splits or widens vectors that the host lacks, so every shape of tile runs anywhere.
@@ -142,10 +141,8 @@ def test_results_do_not_depend_on_the_threads():
 )
 def test_the_tile_fills_the_registers_of_each_target(triple, cpu, features, instruction):
     target = native.describe_target(triple, cpu, features)
-    program = plan_of(dot_hlo(dict.fromkeys("mkn", 384), "mk", "kn"), CpuBackend(target))
-    functions = native.assembly(Recording(program, Unit(target)).unit.text(), target).split(
-        ".Lfunc_end"
-    )
+    hlo = dot_hlo(dict.fromkeys("mkn", 384), "mk", "kn")
+    functions = assembly_of(hlo, target).split(".Lfunc_end")
     kernel = max(functions, key=lambda text: len(re.findall(instruction, text)))
     assert len(re.findall(instruction, kernel)) >= 0.75 * target.vector_registers
     assert not re.search(r"mm\d+, .*%rsp|q\d+, \[sp", kernel), "a vector was spilled"

@@ -150,8 +150,7 @@ def reduce_precision(x: Value, exponent_bits: int, mantissa_bits: int) -> Value:
 
 
 def complex_part(z: Value, number: int) -> Value:
-    text = f"bitcast {z} to {llvm_type(z.dtype.real, 2 * z.lanes)}"
-    return z.f.pure(text, z.dtype.real, 2 * z.lanes, z).shuffle(range(number, 2 * z.lanes, 2))
+    return z.regrouped(z.dtype.real, 2 * z.lanes).shuffle(range(number, 2 * z.lanes, 2))
 
 
 def join_complex(real: Value, imaginary: Value, dtype: DType) -> Value:
@@ -161,4 +160,4 @@ def join_complex(real: Value, imaginary: Value, dtype: DType) -> Value:
         pairs = real.spread(2).with_lane(1, imaginary)
     else:
         pairs = real.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], imaginary)
-    return real.f.pure(f"bitcast {pairs} to {llvm_type(dtype, lanes)}", dtype, lanes, pairs)
+    return pairs.regrouped(dtype, lanes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from insitu.codegen.index import Affine
+from insitu.codegen.lookups import Table
 from insitu.codegen.values import Value, intrinsic_suffix, join_lanes
-from insitu.hlo.shape import PRED, U8, DType, Shape
+from insitu.hlo.shape import PRED, U8, Shape
 
 MAX_SHUFFLED_STRIDE = 4
 
@@ -29,6 +30,10 @@ class Memory:
 
     def load(self, at: Affine) -> Value:
         f, dtype, size = self.pointer.f, self.shape.dtype, self.shape.size
+        if dtype is PRED:  # Bytes go into a vector far more cheaply than the bits of a mask.
+            return replace(self, shape=self.shape.with_dtype(U8)).load(at).differs(0)
+        if at.is_scattered and (found := Table(self.pointer, self.shape, self.fixed).look_up(at)):
+            return found
         inside = at.bounds[0] >= 0 and at.bounds[1] < size
         if at.is_scattered or (at.lanes == 1 and not inside):
             places = at.value(f) if inside else at.value(f).maximum(0).minimum(size - 1)
@@ -67,13 +72,11 @@ class Memory:
         return result
 
     def _masked(self, at: Affine) -> Value:
-        f, lanes = self.pointer.f, at.lanes
-        dtype: DType = U8 if self.shape.dtype is PRED else self.shape.dtype
+        f, dtype, lanes = self.pointer.f, self.shape.dtype, at.lanes
         mask = at.within(f, self.shape.size).spread(lanes)
         name = f"llvm.masked.load.{intrinsic_suffix(dtype, lanes)}.p0"
         zeros = f.constant(dtype, 0).spread(lanes)
-        loaded = f.call_for(dtype, name, self.address(at), mask, zeros, lanes=lanes)
-        return loaded.differs(0) if self.shape.dtype is PRED else loaded
+        return f.call_for(dtype, name, self.address(at), mask, zeros, lanes=lanes)
 
     def store(self, at: Affine, value: Value) -> None:
         """Every lane must be in range."""

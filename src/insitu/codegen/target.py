@@ -21,6 +21,9 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
+
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector. Narrow ones count as 32 bits, which they soon become."""
         return max(self.vector_bytes // max(dtype.real.bytes, 4), 1)

@@ -265,6 +265,10 @@ class Value:
             return self
         return Value(self.f, self.ref, dtype, self.lanes, self.scope)
 
+    def regrouped(self, dtype: DType, lanes: int) -> Value:
+        """The same bits as another number of lanes."""
+        return self.f.pure(f"bitcast {self} to {llvm_type(dtype, lanes)}", dtype, lanes, self)
+
     def resize(self, dtype: DType) -> Value:
         """An integer or a predicate as another integer type, wrapping around."""
         if self.constant is not None and self.lanes == 1:

@@ -109,7 +109,7 @@ class _Best:
 
         def offer_each() -> None:
             bits = passes.shuffle([min(n, lanes - 1) for n in range(64)])
-            mask = f.pure(f"bitcast {bits} to i64", U64, 1, bits) & (1 << lanes) - 1
+            mask = bits.regrouped(U64, 1) & (1 << lanes) - 1
             f.while_loop([mask], lambda state: state[0].differs(0), offer_lowest)
 
         f.when(passes.any_lane(), offer_each, rare=True)

@@ -1,0 +1,85 @@
+"""Gathers from a table that fits in a few registers, by the permutations of x86."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from insitu.codegen.index import Affine
+from insitu.codegen.values import Value, integer_like, power_below
+from insitu.hlo.shape import U32, U64, Shape
+
+MAX_REGISTERS = 8
+# By the 32-bit words in a register: the feature that has the permutation, and its name.
+_PERMUTATIONS = {8: ("avx2", "avx2.permd"), 16: ("avx512f", "avx512.permvar.si.512")}
+
+
+@dataclass(frozen=True)
+class Table:
+    """An array as 32-bit words. A narrow element is widened to one, and a wide one takes two."""
+
+    pointer: Value
+    shape: Shape
+    fixed: bool
+
+    @property
+    def words_each(self) -> int:
+        return -(-self.shape.dtype.bytes // 4)
+
+    @property
+    def words(self) -> int:
+        return self.shape.size * self.words_each
+
+    def look_up(self, at: Affine) -> Value | None:
+        """The elements, unless loading them one by one is quicker."""
+        f, dtype, wanted = self.pointer.f, self.shape.dtype, at.lanes * self.words_each
+        widths = [n for n, (feature, _) in _PERMUTATIONS.items() if f.target.has(feature)]
+        widths = [n for n in widths if n <= f.target.lanes(U32)]
+        if not widths or at.lanes < 4 or at.lanes.bit_count() > 1 or dtype.bytes > 8:
+            return None
+        width = widths[-1 if max(wanted, self.words) > widths[0] else 0]
+        registers, answers = -(-self.words // width), -(-wanted // width)
+        if not 0 < registers <= min(MAX_REGISTERS, at.lanes // (2 * answers)):
+            return None
+
+        def answer(places: Value) -> Value:
+            found = None
+            for start in range(0, self.words, width):
+                register = self._register(start, width)
+                here = f.call_pure(
+                    f"llvm.x86.{_PERMUTATIONS[width][1]}", U32, width, register, places
+                )
+                found = here if found is None else (places >= start).select(here, found)
+            assert found
+            return found
+
+        places = self._places(at)
+        parts = [
+            answer(places.shuffle([min(start + n, wanted - 1) for n in range(width)]))
+            for start in range(0, wanted, width)
+        ]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+        found = parts[0].first_lanes(wanted)
+        if self.words_each == 2:
+            return found.regrouped(dtype, at.lanes)
+        return found.resize(integer_like(dtype, signed=False)).bitcast(dtype)
+
+    def _places(self, at: Affine) -> Value:
+        if self.words_each == 1:
+            return at.value(self.pointer.f, U32)
+        low = at.value(self.pointer.f, U64) << 1
+        return (low | (low | 1) << 32).regrouped(U32, 2 * at.lanes)
+
+    def _register(self, start: int, width: int) -> Value:
+        """Two loads that may overlap cover any count, and do not reach past the table."""
+        count = min(width, self.words - start)
+        each = power_below(count)
+        unit = U32 if self.words_each == 2 else integer_like(self.shape.dtype, signed=False)
+        first, last = (
+            self.pointer.f.load(self.pointer.offset(n, unit), unit, each, self.fixed).resize(U32)
+            for n in (start, start + count - each)
+        )
+        picks = [min(n, count - 1) for n in range(width)]
+        picks = [n if n < each else n + 2 * each - count for n in picks]
+        return first.shuffle(picks, last if count > each else None)
