@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from insitu.hlo.shape import DTYPES, F32, F64, PRED, S32, S64, DType
+from insitu.hlo.shape import DTYPES, F32, F64, PRED, S8, S32, S64, DType
 
 if TYPE_CHECKING:
     from insitu.codegen.function import Function, Scope
@@ -117,6 +117,9 @@ class Value:
                 if other and picks[0] >= self.lanes
                 else self.lane(picks[0])
             )
+        if self.dtype is PRED and any(picks) and self.f.target.has("avx512bw"):
+            # LLVM would move the bits of the mask registers one at a time.
+            return self.cast("sext", S8).shuffle(picks, other and other.cast("sext", S8)) < 0
         mask = ", ".join([f"i32 {n}" for n in picks])
         text = (
             f"shufflevector {self}, {other or self.type + ' poison'}, <{len(picks)} x i32> <{mask}>"
