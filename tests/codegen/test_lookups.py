@@ -29,7 +29,20 @@ def test_every_place_gives_its_element(dtype, vector_bytes):
     assert_matches_interpreter(hlo, *tables, places, backend=backend)
 
 
-@pytest.mark.parametrize("count", [4, 6, 8, 24])
+@pytest.mark.parametrize("count", [3, 4, 7, 12, 19])
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_any_number_of_places_is_read_in_each_step(dtype, count):
+    def look_up(table, picks):
+        return jax.lax.scan(lambda at, pick: ((at + pick) % 21, table[at]), picks[0], picks)
+
+    rng = np.random.default_rng(0)
+    table, picks = rng.permutation(21).astype(dtype), rng.integers(0, 21, (30, count), np.int32)
+    with jax.enable_x64():
+        hlo = hlo_of(look_up, table, picks)
+    assert_matches_interpreter(hlo, table, picks)
+
+
+@pytest.mark.parametrize("count", [4, 16, 24])
 def test_a_table_that_a_loop_changes_is_read_afresh(count):
     def follow(links, picks):
         def step(links, pick):

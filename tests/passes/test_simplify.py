@@ -151,3 +151,17 @@ def test_equal_reductions_merge_though_each_has_its_own_function(other, count):
         run(module)
     assert opcodes([module.entry]).count("reduce") == count
     assert_matches_jax(fn, x)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32])
+@pytest.mark.parametrize("how", ["set", "add", "max"])
+def test_a_few_elements_of_a_small_array_are_scattered_under_masks(how, dtype):
+    def update(x, rows, columns, new):
+        return getattr(x.at[rows, columns], how)(new, mode="drop", wrap_negative_indices=False)
+
+    rows, columns = np.array([[1, 1, 2, -1, 0], [3, 3, 0, 2, 4]]).astype(dtype)
+    given = EDGES.reshape(2, 4), rows, columns, np.arange(5, dtype=np.float32) - 2
+    assert "scatter" not in opcodes(simplified(update, *given).computations)
+    assert_matches_jax(update, *given)
+    many = given[0], *(np.tile(x, 10) for x in given[1:])
+    assert "scatter" in opcodes(simplified(update, *many).computations)

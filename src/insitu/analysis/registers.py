@@ -37,6 +37,10 @@ def written_parts(update: Instruction) -> list[Instruction]:
     return scatter_operands(update)[2] if update.opcode == "scatter" else [update.operands[1]]
 
 
+def vectors_in(shape: Shape) -> int:
+    return -(-shape.size // _TYPICAL_LANES)
+
+
 def code_size(inst: Instruction) -> int:
     """Roughly how many vector instructions it takes in a region."""
     kind = kind_of(inst)
@@ -47,7 +51,7 @@ def code_size(inst: Instruction) -> int:
     if kind in (Kind.STRUCTURE, Kind.MOVEMENT):
         return 0
     shapes = [x.shape for x in (inst, *inst.operands) if is_small(x.shape)]
-    return -(-max((shape.size for shape in shapes), default=1) // _TYPICAL_LANES)
+    return max(map(vectors_in, shapes), default=1)
 
 
 def runs_in_registers(inst: Instruction) -> bool:

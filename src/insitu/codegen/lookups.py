@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from insitu.codegen.index import Affine
-from insitu.codegen.values import Value, integer_like, power_below
+from insitu.codegen.values import Value, integer_like, power_above, power_below
 from insitu.hlo.shape import U32, U64, Shape
 
 MAX_REGISTERS = 8
+MIN_LANES_TO_WAIT = 16
 # By the 32-bit words in a register: the feature that has the permutation, and its name.
 _PERMUTATIONS = {8: ("avx2", "avx2.permd"), 16: ("avx512f", "avx512.permvar.si.512")}
 
@@ -31,14 +32,18 @@ class Table:
 
     def look_up(self, at: Affine) -> Value | None:
         """The elements, unless loading them one by one is quicker."""
-        f, dtype, wanted = self.pointer.f, self.shape.dtype, at.lanes * self.words_each
+        f, dtype, lanes = self.pointer.f, self.shape.dtype, power_above(at.lanes)
+        wanted = lanes * self.words_each
         widths = [n for n, (feature, _) in _PERMUTATIONS.items() if f.target.has(feature)]
         widths = [n for n in widths if n <= f.target.lanes(U32)]
-        if not widths or at.lanes < 4 or at.lanes.bit_count() > 1 or dtype.bytes > 8:
+        if not widths or lanes < 4 or dtype.bytes > 8:
+            return None
+        # A load that spans two recent stores has to wait for them, which a few lanes do not repay.
+        if not self.fixed and at.lanes < MIN_LANES_TO_WAIT:
             return None
         width = widths[-1 if max(wanted, self.words) > widths[0] else 0]
         registers, answers = -(-self.words // width), -(-wanted // width)
-        if not 0 < registers <= min(MAX_REGISTERS, at.lanes // (2 * answers)):
+        if not 0 < registers <= min(MAX_REGISTERS, lanes // (2 * answers)):
             return None
 
         def answer(places: Value) -> Value:
@@ -60,16 +65,16 @@ class Table:
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
-        found = parts[0].first_lanes(wanted)
+        found = parts[0].first_lanes(at.lanes * self.words_each)
         if self.words_each == 2:
             return found.regrouped(dtype, at.lanes)
         return found.resize(integer_like(dtype, signed=False)).bitcast(dtype)
 
     def _places(self, at: Affine) -> Value:
         if self.words_each == 1:
-            return at.value(self.pointer.f, U32)
-        low = at.value(self.pointer.f, U64) << 1
-        return (low | (low | 1) << 32).regrouped(U32, 2 * at.lanes)
+            return at.value(self.pointer.f, U32).padded()
+        low = at.value(self.pointer.f, U64).padded() << 1
+        return (low | (low | 1) << 32).regrouped(U32, 2 * low.lanes)
 
     def _register(self, start: int, width: int) -> Value:
         """Two loads that may overlap cover any count, and do not reach past the table."""

@@ -180,11 +180,11 @@ class Region:
         else:
             results = [self.memory(target) for target in targets]
         e, dims = Elements(self.f, {x: self.source(x) for x in rest}), iteration_dims(inst)
-        width = self.f.target.lanes(targets[0].shape.dtype)
+        width = lanes = self.f.target.lanes(targets[0].shape.dtype)
         if inst.opcode == "scatter":
             last = max((axis for axis, size in enumerate(dims) if size != 1), default=-1)
-            width = width if last in windows_of(inst).window_axes else 1
-        for row in rows_of(dims, width):
+            lanes = width if last in windows_of(inst).window_axes else 1
+        for row in rows_of(dims, lanes):
             emit_at(e, inst, _index(dims, row), results)
         return [self.registers.load(result, width) if small else _NOTHING for result in results]
 

@@ -6,7 +6,7 @@ import math
 from functools import reduce
 
 from insitu.analysis.access import is_uniform, keeps_position, window_of
-from insitu.analysis.registers import is_small
+from insitu.analysis.registers import is_small, vectors_in
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import Windows, scatter_operands, windows_of
@@ -15,6 +15,7 @@ from insitu.passes.patterns import is_scalar_code, map_scalars, real_axes, witho
 from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_GENERATING_DEPTH = 4
+MAX_MASKED_VECTORS = 32
 
 
 def _only_start(b: Rewriter, w: Windows, indices: Instruction) -> list[Instruction] | None:
@@ -51,6 +52,39 @@ def scatter_one_window(b: Rewriter, inst: Instruction) -> Instruction | None:
         for target, before, after in zip(targets, old, new, strict=True)
     ]
     return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
+
+
+def small_scatter_as_selects(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """A few elements of a small array change under masks, so that it stays in registers."""
+    (targets, indices, updates), w = scatter_operands(inst), windows_of(inst)
+    dims, count, combine = targets[0].shape.dims, updates[0].shape.size, inst.attrs["to_apply"]
+    if not is_small(inst.shape) or w.operand_batching or not is_scalar_code(combine):
+        return None
+    cost = sum(OPS[x.opcode].cost for x in combine.instructions if kind_of(x) is Kind.ELEMENTWISE)
+    if not 0 < count * max(cost, 1) * vectors_in(targets[0].shape) <= MAX_MASKED_VECTORS:
+        return None
+    if set(w.sizes(updates[0].shape.dims)) != {1} or len(w.start_axes) != len(dims):
+        return None
+    if count == 1 and indices.opcode == "constant":  # A known place needs no mask.
+        return None
+    if w.vector_axis < w.indices_rank:
+        indices = b.transpose(indices, (*w.indices_axes, w.vector_axis))
+    dtype = indices.shape.dtype if indices.shape.dtype.bits >= 32 else S32
+
+    def spread(x: Instruction, n: int) -> Instruction:
+        element = b.slice_axis(b.reshape(x, [x.shape.size]), 0, n, n + 1)
+        return b.broadcast(b.reshape(element, ()), dims)
+
+    starts = b.convert(indices, dtype)
+    for n in range(count):
+        masks = [
+            b.compare("EQ", b.iota(array_shape(dtype, dims), axis), spread(starts, place))
+            for place, axis in enumerate(w.start_axes, n * len(dims))
+        ]
+        mask = reduce(lambda x, y: b.op("and", x, y), masks)
+        new = map_scalars(b, combine, [*targets, *(spread(update, n) for update in updates)])
+        targets = [b.select(mask, *pair) for pair in zip(new, targets, strict=True)]
+    return b.op("tuple", *targets) if inst.shape.is_tuple else targets[0]
 
 
 def _fits(b: Rewriter, starts: list[Instruction], sizes: Dims, dims: Dims) -> Instruction:
@@ -143,7 +177,7 @@ def small_update_as_select(b: Rewriter, inst: Instruction) -> Instruction | None
 
 RULES: Rules = {
     "gather": [gather_one_window],
-    "scatter": [scatter_one_window],
+    "scatter": [small_scatter_as_selects, scatter_one_window],
     "slice": [slice_just_written],
     "dynamic-slice": [slice_just_written, known_slice],
     "dynamic-update-slice": [trivial_update, small_update_as_select],
