@@ -17,6 +17,7 @@ from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
 from insitu.hlo import parse, verify
+from insitu.passes.in_place import tables
 from insitu.reference import interpret, interpreter
 
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
@@ -28,6 +29,7 @@ LOW_THRESHOLDS = {
     loops: {"MIN_WINDOW_PART_BYTES": 1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
+    tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 1},
     recorder: {"STACK_ARENA_BYTES": 0},
 }
 

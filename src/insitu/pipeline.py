@@ -17,6 +17,7 @@ from insitu.passes.expand.complex_numbers import split_complex
 from insitu.passes.flatten import flatten
 from insitu.passes.fuse import fuse
 from insitu.passes.in_place import keep_updates_in_place, skip_needless_fills
+from insitu.passes.in_place.tables import keep_tables_in_memory
 from insitu.passes.merge_kernels import merge_kernels
 from insitu.passes.simplify import simplify
 from insitu.runtime.arena import lay_out_arena
@@ -40,6 +41,7 @@ def plan(module: Module, backend: Backend, observe: Observer | None = None) -> P
         drop_idle_barriers,
         expand,
         split_complex,
+        keep_tables_in_memory,  # While updates of small arrays are not yet selects.
         simplify,
         keep_updates_in_place,
         simplify,  # The first run exposes counters and invariants that this one uses.
