@@ -29,7 +29,7 @@ LOW_THRESHOLDS = {
     loops: {"MIN_WINDOW_PART_BYTES": 1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
-    tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 1},
+    tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
     recorder: {"STACK_ARENA_BYTES": 0},
 }
 

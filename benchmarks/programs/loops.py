@@ -265,3 +265,34 @@ def rolling_hash(scale):
 
     table = rng.integers(0, 2**32, 256, dtype=np.uint32)
     return fn, (table, rng.integers(0, 256, 100_000 * scale, dtype=np.uint8))
+
+
+@workload("loops")
+def small_q_table(scale):
+    """Q-learning on 16 states, from recorded moves, some of which are padding."""
+    rng, steps = np.random.default_rng(42), 20_000 * scale
+
+    def fn(states, actions, rewards):
+        def learn(q, move):
+            here, there, action, reward = move
+            learnt = q.at[here, action].add(0.1 * (reward + 0.9 * q[there].max() - q[here, action]))
+            return jnp.where(reward > -1, learnt, q), None
+
+        return lax.scan(learn, jnp.zeros((16, 4)), (states[:-1], states[1:], actions, rewards))[0]
+
+    states, actions = (rng.integers(0, n, steps + 1, np.int32) for n in (16, 4))
+    return fn, (states, actions[1:], normal(rng, steps))
+
+
+@workload("loops", rtol=0, atol=0)
+def cellular_automaton(scale):
+    """Each cell looks its neighbourhood up in a rule of eight bits."""
+    rng = np.random.default_rng(43)
+
+    def fn(rule, cells):
+        def step(cells, _):
+            return rule[4 * jnp.roll(cells, 1) + 2 * cells + jnp.roll(cells, -1)], cells
+
+        return lax.scan(step, cells, length=2_000 * scale)
+
+    return fn, (np.array([0, 1, 1, 1, 0, 1, 1, 0], bool), rng.random(256) < 0.5)

@@ -16,10 +16,11 @@ from insitu.hlo import Builder, Computation, Instruction, Module, Shape
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.ir import callees_first
-from insitu.hlo.ops import READS, UPDATES, has_effect
+from insitu.hlo.ops import READS, UPDATES, WITH_BODIES, has_effect
 from insitu.passes.in_place.editor import Editor
 
 MIN_TRIPS = 32  # Shorter loops may be unrolled, and then their places are known.
+MAX_GUARDED_UPDATES = 4
 MIN_ELEMENTS = 5  # Masks on fewer cost no more than memory does.
 
 Users = dict[Instruction, list[Instruction]]
@@ -35,6 +36,7 @@ class _Chain:
 
     users: dict[Computation, Users]
     writers: dict[Instruction, Instruction] = field(default_factory=dict)
+    updates: list[Instruction] = field(default_factory=list)
 
     def through(self, control: Instruction, n: int) -> int | None:
         """Which result of a loop or a case its `n`th argument becomes, unless it is only read."""
@@ -47,12 +49,21 @@ class _Chain:
         return results.pop()
 
     def within(self, computation: Computation, x: Instruction) -> int | None:
+        """Which result the parameter x becomes, unless it is only read."""
         users = self.users[computation]
         while True:
-            following = [y for user in users[x] if (y := self.after(x, user, users))]
+            guard, first = _guard_of(x, users)
+            others = [user for user in users[x] if user not in (guard, first)]
+            following = [y for user in others if (y := self.after(x, user, users))]
+            if guard and first:
+                self.writers[x] = guard
+                self.updates.append(first)
+                following.append(guard)
             if x is computation.root or len(following) > 1:
                 raise _UsedWhole
             if not following:
+                if x.opcode != "parameter":  # A version that is dropped needs a copy to be made in.
+                    raise _UsedWhole
                 return None
             if following[0].opcode == "tuple":
                 if following[0] is not computation.root:
@@ -81,13 +92,36 @@ class _Chain:
         if user.opcode not in UPDATES:
             return None
         self.writers[x] = user
+        self.updates.append(user)
         return user
 
 
+def _guard_of(x: Instruction, users: Users) -> tuple[Instruction, Instruction] | tuple[None, None]:
+    """A select by a scalar between x and a few updates of it, and the first of those."""
+    for select in users[x]:
+        test, *sides = select.operands
+        if select.opcode != "select" or test.opcode != "broadcast" or test.operands[0].shape.rank:
+            continue
+        y = sides[sides[0] is x]
+        for _ in range(MAX_GUARDED_UPDATES):
+            if y.opcode not in UPDATES or len(users[y]) > 1 or x in y.operands[1:]:
+                break
+            if y.operands[0] is x:
+                return select, y
+            y = y.operands[0]
+    return None, None
+
+
 def keep_tables_in_memory(module: Module) -> None:
-    b = Editor(module.entry)
+    _edit(module.entry, runs_once=True)
+
+
+def _edit(computation: Computation, runs_once: bool) -> None:
+    """Where a loop is entered often, it must be known to be long, to repay the moves."""
+    b = Editor(computation)
     for loop in b.live(["loop"]):
-        tables = [] if has_effect(loop) else _tables(loop)
+        may_gain = (runs_once or (trip_count(loop) or 0) >= MIN_TRIPS) and not has_effect(loop)
+        tables = _tables(loop) if may_gain else []
         if tables:
             operands = [_enlarged(b, x) if n in tables else x for n, x in enumerate(loop.operands)]
             results = b.elements(_adapted(b, loop, operands))
@@ -96,6 +130,10 @@ def keep_tables_in_memory(module: Module) -> None:
                 results[n] = b.reshape(first, loop.operands[n].shape.dims)
             b.replace(loop, b.op("tuple", *results))
     b.finish_edits()
+    for control in b.live(WITH_BODIES):
+        for body in control.called:
+            if any(map(has_bodies, body.instructions)):
+                _edit(body, runs_once and control.opcode == "case")
 
 
 def _tables(loop: Instruction) -> list[int]:
@@ -113,16 +151,14 @@ def _tables(loop: Instruction) -> list[int]:
             chain.through(loop, n)
         except _UsedWhole:
             continue
-        if any(x in varying for update in chain.writers.values() for x in _starts(update)):
+        if any(x in varying for update in chain.updates for x in _starts(update)):
             found.append(n)
             writers |= chain.writers
     return found if found and all(_reads_can_go_first(x, writers) for x in users.values()) else []
 
 
 def _starts(update: Instruction) -> Sequence[Instruction]:
-    if update.opcode == "scatter":
-        return update.operands[1:2]
-    return () if has_bodies(update) else update.operands[2:]
+    return update.operands[1:2] if update.opcode == "scatter" else update.operands[2:]
 
 
 def _varying(control: Instruction, found: set[Instruction]) -> set[Instruction]:
@@ -169,6 +205,8 @@ def _adapted(b: Builder, inst: Instruction, operands: list[Instruction]) -> Inst
             attrs = {"branch_computations": tuple(_with_parameters(x, shapes) for x in inst.called)}
         else:
             attrs = {role: _with_parameters(attrs[role], shapes) for role in ("condition", "body")}
+    elif opcode == "select":
+        x = b.broadcast(x.operands[0], rest[0].shape.dims)
     elif opcode == "slice":
         attrs["slice"] = (Range(0, 1), *attrs["slice"])
     elif opcode == "dynamic-slice":
