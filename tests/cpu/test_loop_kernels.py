@@ -179,3 +179,17 @@ def test_a_loop_gives_one_result_as_it_tries_its_steps_shared_and_alone(monkeypa
 
     monkeypatch.setattr(launch, "MIN_TASK_COST", 200)
     assert_matches_jax(smooth, np.arange(20_000, dtype=np.int32))
+
+
+@pytest.mark.parametrize("cpu", ["znver4", "icelake-server"])
+def test_llvm_does_not_fold_a_mask_into_an_instruction_that_cannot_hold_it(cpu):
+    def double(x):
+        return lax.while_loop(lambda x: (x < 0).any(), lambda x: x * 2, x)
+
+    x = np.arange(-4, 4, dtype=np.int32)
+    assert_matches_jax(double, x)
+    target = native.describe_target(
+        "x86_64-linux-gnu", cpu, "+avx512f,+avx512vl,+avx512dq,+avx512bw"
+    )
+    code = assembly_of(hlo_of(double, x), target)
+    assert re.search(r"vpmov[bd]2m.*\n\s*kmov", code)

@@ -21,6 +21,16 @@ Values = Sequence[Value]
 ASSUMED_TRIPS = 8
 MAX_TIGHT_LOOP_LINES = 12
 
+# LLVM 22.1 folds `vpmovb2m` and `kmov` into `vpmovmskb` even if that cannot name the register, or
+# if the mask is needed again. It leaves alone a mask register that another block uses, so a block
+# that is never reached uses all eight, in each function with a vector. It holds no instruction.
+_USE_EVERY_MASK = """callbr void asm "", "!i"() to label %done [label %masks]
+masks:
+call void asm "", "{k0},{k1},{k2},{k3},{k4},{k5},{k6},{k7}"(
+  i16 undef, i16 undef, i16 undef, i16 undef, i16 undef, i16 undef, i16 undef, i16 undef)
+unreachable
+done:"""
+
 
 @dataclass(eq=False)
 class Scope:
@@ -81,7 +91,10 @@ class Function:
 
     def text(self) -> str:
         head = f"({', '.join(map(repr, self.parameters))}) {self.attributes} {{\nentry:"
-        return "\n".join([head, *self._stack, *self.scopes[0].lines, f"ret {self._result}\n}}"])
+        lines = [head, *self._stack, *self.scopes[0].lines]
+        if self.target.has("avx512vl") and any("<" in line for line in lines):
+            lines.append(_USE_EVERY_MASK)
+        return "\n".join([*lines, f"ret {self._result}\n}}"])
 
     def returns(self, value: Value) -> None:
         self._result = repr(value)
