@@ -75,7 +75,7 @@ def _first(s, result, skipped=0, count=None):
 
 def counted(s, shape, passed, trips, step):
     """Ends after at most `trips` iterations. The counter comes first."""
-    inner, (counter, *rest) = enter(s, shape, passed, 0, trips)
+    inner, (counter, *rest) = enter(s, shape, passed, 0, max(trips, 1))
     end = inner.index(int(passed[0].literal) + trips * step)
     if s.chance(0.15) and step > 0:
         end = inner.op("minimum", end, inner.op("add", inner.source(counter.shape), inner.index(3)))
@@ -90,7 +90,8 @@ def counted_loop(s, carried, fixed, trips, budget, advance, start=0, step=1):
     """`advance` takes the body's scope, its counter, the state and the fixed arrays."""
     passed = [s.index(start), *carried, *fixed, *s.counters[-1:]]
     tree, first = nesting(s, len(passed)), passed[0]
-    if s.chance(0.1):  # The first step is skipped, or not, as the data decide.
+    can_skip = trips > 0 or start >= 0  # An unsigned counter would wrap, and never end.
+    if s.chance(0.1) and can_skip:  # The first step is skipped, or not, as the data decide.
         first = s.select(s.mask(), s.index(start + step), first)
     initial = packed(s, tree, [first, *passed[1:]])
     inner, (counter, *arrays) = enter(s, initial.shape, passed, budget, max(trips, 1))
