@@ -39,7 +39,7 @@ def _companions(s, x, most):
 
 def enter(s, shape, passed, budget, trips=1):
     """A scope whose parameter holds the arrays passed, and those arrays inside it."""
-    inner = Scope(s.theme, budget, s, trips)
+    inner = Scope(s.theme, budget, s, max(trips, 1))
     arrays = unpacked(inner, inner.parameter(shape, "state"))
     inner.arrays = list(arrays)
     inner.counters = [new for new, old in zip(arrays, passed, strict=True) if old in s.counters]
@@ -75,7 +75,7 @@ def _first(s, result, skipped=0, count=None):
 
 def counted(s, shape, passed, trips, step):
     """Ends after at most `trips` iterations. The counter comes first."""
-    inner, (counter, *rest) = enter(s, shape, passed, 0, max(trips, 1))
+    inner, (counter, *rest) = enter(s, shape, passed, 0, trips)
     end = inner.index(int(passed[0].literal) + trips * step)
     if s.chance(0.15) and step > 0:
         end = inner.op("minimum", end, inner.op("add", inner.source(counter.shape), inner.index(3)))
@@ -94,7 +94,7 @@ def counted_loop(s, carried, fixed, trips, budget, advance, start=0, step=1):
     if s.chance(0.1) and can_skip:  # The first step is skipped, or not, as the data decide.
         first = s.select(s.mask(), s.index(start + step), first)
     initial = packed(s, tree, [first, *passed[1:]])
-    inner, (counter, *arrays) = enter(s, initial.shape, passed, budget, max(trips, 1))
+    inner, (counter, *arrays) = enter(s, initial.shape, passed, budget, trips)
     inner.counters.append(counter)
     state = advance(inner, counter, arrays[: len(carried)], arrays[len(carried) :])
     following = [inner.op("add", counter, inner.index(step)), *state, *arrays[len(carried) :]]
