@@ -22,6 +22,7 @@ from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.hlo import HloError, Module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, TOKEN, Array
+from insitu.options import DEFAULTS, CollectiveMatmul, Options, Rounding
 from insitu.pipeline import Observer, plan
 from insitu.progress import progress
 from insitu.report import Report, report_on
@@ -32,20 +33,26 @@ QUOTED_SHAPES_COLUMNS = 200
 
 
 def compile(
-    source: str | bytes | Path, backend: str = "cpu", *, collective_matmul: str = "auto"
+    source: str | bytes | Path,
+    backend: str = "cpu",
+    *,
+    collective_matmul: CollectiveMatmul = "auto",
+    rounding: Rounding = "default",
 ) -> Executable:
     """Compile HLO or StableHLO, given as text, as bytecode or as the path of a file.
 
     `collective_matmul` is "on" or "off" to overrule the cost model, in a program for several ranks.
+    With `rounding="strict"`, nothing that the program orders is contracted or reassociated.
     """
-    return compile_source(source, backend_named(backend), collective_matmul=collective_matmul)
+    options = Options(collective_matmul, rounding)
+    return compile_source(source, backend_named(backend), options=options)
 
 
 def compile_source(
     source: str | bytes | Path,
     backend: Backend,
     observe: Observer | None = None,
-    collective_matmul: str = "auto",
+    options: Options = DEFAULTS,
 ) -> Executable:
     """Through the cache, unless someone wants to watch."""
     if is_launched():
@@ -61,14 +68,12 @@ def compile_source(
                     observe(stage, module)
 
             module = read_module(contents, name)
-            if collective_matmul != "auto":
-                module.attrs["collective_matmul"] = collective_matmul
+            module.attrs.update(options.changed())
             return Executable(module, backend, note)
 
     if observe or not isinstance(backend, CpuBackend) or backend.timed:
         return build()
-    options = [backend.cache_key, describe_targets(), str(collective_matmul)]
-    return cached([*options, name, contents], build)
+    return cached([backend.cache_key, describe_targets(), repr(options), name, contents], build)
 
 
 @contextmanager

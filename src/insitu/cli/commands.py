@@ -18,6 +18,7 @@ from insitu.errors import Error, needing_jax
 from insitu.executable import Executable, compile_source
 from insitu.hlo import Module, format_module
 from insitu.hlo.shape import TOKEN, Array
+from insitu.options import Options
 from insitu.profiler import profile_of
 from insitu.report import Report, html_page
 
@@ -93,7 +94,7 @@ def _compile(options: Namespace, timed: bool = False) -> Executable:
         raise Error("the profiler works on the CPU only")
     backend = CpuBackend(timed=True) if timed else backend_named(options.backend)
     observe = _StagePrinter() if options.stages else None
-    return compile_source(options.file, backend, observe, options.collective_matmul)
+    return compile_source(options.file, backend, observe, Options(options.collective_matmul))
 
 
 def _run_script(options: Namespace, reports: list[tuple[str, Report]]) -> int:

@@ -38,7 +38,7 @@ def install() -> None:
             try:
                 return run_on_xla(*args, jaxpr=jaxpr, **params)
             except lowering.NeedsRanks as need:
-                known = Sharded(_flat_jit(jaxpr, *shardings), *need.options)
+                known = Sharded(_flat_jit(jaxpr, *shardings), need.mark.mode, need.mark.options)
                 if not (program := known.program_for(args, {})[0]):
                     raise
                 _on_ranks.setdefault(jaxpr, {})[shardings] = known

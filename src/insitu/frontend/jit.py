@@ -24,8 +24,9 @@ from insitu.errors import Error
 from insitu.executable import Executable
 from insitu.frontend import enclosing, forked, lowering
 from insitu.frontend.failures import with_own_failures
+from insitu.frontend.marks import Mark
 from insitu.frontend.sharded import RankProgram, Sharded
-from insitu.passes.collectives.matmul import check_mode
+from insitu.options import CollectiveMatmul, Options, Rounding
 from insitu.profiler import Profile, profile_of
 from insitu.report import Report
 
@@ -47,7 +48,10 @@ _methods: weakref.WeakValueDictionary[tuple[int, int], Function] = weakref.WeakV
 
 
 def jit(fn: Function | None = None, /, *, copies: str = "allow", **options: Any) -> Any:
-    """As `jax.jit`. With `copies="error"`, a loop that has to copy an array is refused."""
+    """As `jax.jit`. With `copies="error"`, a loop that has to copy an array is refused.
+
+    It also takes `rounding` and `collective_matmul`, as `insitu.compile` does.
+    """
     if copies not in _MODES:
         raise Error(f"copies must be 'allow' or 'error', not {copies!r}")
     if fn is None:
@@ -118,17 +122,25 @@ def _shared_jits(fn: Function, mode: str, options: dict[str, Any]) -> _Jits:
     return jits
 
 
-def _new_jits(fn: Function, mode: str, /, collective_matmul: str = "auto", **options: Any) -> _Jits:
+def _new_jits(
+    fn: Function,
+    mode: str,
+    /,
+    collective_matmul: CollectiveMatmul = "auto",
+    rounding: Rounding = "default",
+    **options: Any,
+) -> _Jits:
+    own = Options(collective_matmul, rounding)
     lowering.install()
     forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
-    mark = lowering.marked(name, mode, check_mode(collective_matmul))
+    mark = str(Mark(name, mode, own))
     inner_options = {key: options[key] for key in _ARGUMENT_OPTIONS if key in options}
     inner = jax.jit(_stand_in(fn, weak, mark), **inner_options)
     outer = jax.jit(_stand_in(fn, inner, name), **options)
     options["keep_unused"] = True
     whole = jax.jit(_stand_in(fn, weak, lowering.SHARDED), **options)
-    return _Jits(outer, inner, Sharded(whole, mode, collective_matmul))
+    return _Jits(outer, inner, Sharded(whole, mode, own))
 
 
 def _name_of(fn: Any) -> str:

@@ -1,9 +1,4 @@
-"""Lowers a marked `jit` equation to one call into insitu's native code.
-
-The mark is in the equation's name, which each of JAX's transformations hands on. So the derivative
-or the batched form of a marked function is marked too, and insitu needs no rules of its own for
-them.
-"""
+"""Lowers a marked `jit` equation to one call into insitu's native code."""
 
 from __future__ import annotations
 
@@ -28,13 +23,14 @@ from insitu.executable import Executable, compile_source
 from insitu.frontend import handler
 from insitu.frontend.constants import hoisting_constants
 from insitu.frontend.custom_call import emit_call
+from insitu.frontend.marks import Mark, note_callee, options_for
 from insitu.hlo.collectives import COLLECTIVES, RAGGED, TO_GLOBAL
+from insitu.options import DEFAULTS, Options
 from insitu.report import refuse_loop_copies
 from insitu.runtime.program import Backend
 
 Constants = list[tuple[Any, Any]]  # closed-over arrays, each with its abstract value
 
-_MARKED = re.compile(r"insitu(?:\[(\w+)\])?(?:<(\w+)>)?\((.*)\)", re.DOTALL)
 _OWN_MODULE = "insitu."
 SHARDED = "insitu.sharded"  # the name of a function that XLA only partitions
 _CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
@@ -50,17 +46,7 @@ _TAKES_OUT_AVALS = "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).
 class NeedsRanks(Error):
     """On ranks, `enclosing` catches this and runs the whole of what was being lowered there."""
 
-    options = "", "auto"  # the mode and `collective_matmul` of the function that needs them
-
-
-def marked(name: str, mode: str = "", collective_matmul: str = "auto") -> str:
-    """The mode is "strict" to refuse copies in loops, or "timed" to profile."""
-    options = f"[{mode}]" * bool(mode) + f"<{collective_matmul}>" * (collective_matmul != "auto")
-    return f"insitu{options}({name})"
-
-
-def is_marked(name: str) -> bool:
-    return bool(_MARKED.fullmatch(name))
+    mark = Mark("")  # of the function that needs them
 
 
 @dataclass(frozen=True)
@@ -108,7 +94,9 @@ def install() -> None:
 
 
 def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
-    outer, mark = ctx.module_context, _MARKED.fullmatch(name)
+    outer, mark = ctx.module_context, Mark.parse(name)
+    if mark and _is_own(outer.module):
+        note_callee(outer.module, mark)
     # Inside another marked function it is part of that one, and an export has to be portable.
     if not mark or _is_own(outer.module) or outer.lowering_parameters.for_export:
         return _DEFAULT_ENTRY.rule(ctx, *operands, name=name, **params)
@@ -118,11 +106,11 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
     ordered = list(effects.ordered_effects.filter_in(jaxpr.effects))
     key = name, jaxpr, donated, outer.axis_context
     if key not in outer.cached_primitive_lowerings:
-        lowered, constants = _lower_apart(outer, mark[3], jaxpr, ordered, donated)
+        lowered, constants = _lower_apart(outer, mark.name, jaxpr, ordered, donated)
         try:
-            callee = _Callee(outer, mark[3], mark[1] or "", lowered, constants)
+            callee = _Callee(outer, mark, lowered, constants)
         except NeedsRanks as need:
-            need.options = mark[1] or "", mark[2] or "auto"
+            need.mark = mark
             raise
         outer.cached_primitive_lowerings[key] = callee
     tokens = [ctx.tokens_in.get(effect) for effect in ordered]
@@ -172,18 +160,19 @@ def _lower_apart(
 class _Callee:
     """A marked function, compiled for the module that calls it."""
 
-    def __init__(self, outer: Any, name: str, mode: str, lowered: Any, constants: Constants):
+    def __init__(self, outer: Any, mark: Mark, lowered: Any, constants: Constants) -> None:
         platform = PLATFORMS[outer.platforms[0]]()
+        backend, devices = platform.backend(mark.mode), _device_count(outer)
         self.executable = compile_module(
-            lowered.module, lowered.host_callbacks, platform.backend(mode), _device_count(outer)
+            lowered.module, lowered.host_callbacks, backend, devices, mark.options
         )
         self.constants = constants
-        if mode == "strict":
+        if mark.mode == "strict":
             refuse_loop_copies(self.executable.report)
         self.target, self.program = platform.connect(self.executable)
         main: Any = ir.SymbolTable(lowered.module.operation)["main"]  # in a context of its own
         self.result_types = [ir.Type.parse(str(each)) for each in main.type.results]
-        compiled = Compiled(name, self.executable, lowered.keepalive)
+        compiled = Compiled(mark.name, self.executable, lowered.keepalive)
         outer.add_host_callback(compiled)
         for listener in LISTENERS:
             listener(compiled)
@@ -197,19 +186,21 @@ class _Callee:
         return emit_call(self.target, self.program, given, self.result_types, aliases, has_effects)
 
 
-def compile_module(module: Any, callbacks: Any, backend: Backend, devices: int = 1) -> Executable:
+def compile_module(
+    module: Any, callbacks: Any, backend: Backend, devices: int = 1, options: Options = DEFAULTS
+) -> Executable:
     """Compile the StableHLO that JAX has lowered a function to."""
-    options = hlo.HloPrintOptions.short_parsable()
-    options.print_metadata = True
+    printing = hlo.HloPrintOptions.short_parsable()
+    printing.print_metadata = True
     computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
-    text = computation.as_hlo_module().to_string(options)
+    text = computation.as_hlo_module().to_string(printing)
     _adopt_ffi_targets(text)
     if devices > 1 and _AMONG_DEVICES.search(text):
         raise NeedsRanks(
             "a function for several devices can only be called, and only in a script that"
             f" `insitu run -n {devices}` starts"
         )
-    executable = compile_source(text, backend)
+    executable = compile_source(text, backend, None, options_for(module, options))
     if callbacks:
         executable.host.callbacks = callbacks
     return executable

@@ -17,6 +17,7 @@ from insitu.cache import once
 from insitu.collectives.world import is_launched
 from insitu.frontend import enclosing, forked, lowering
 from insitu.frontend.failures import raise_if_stopped
+from insitu.frontend.marks import Mark
 
 _JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
 _LOOPS = ("while", "scan")
@@ -66,7 +67,7 @@ def _install() -> Any:
 
 def _is_wanted(jaxpr: Any) -> bool:
     """Not JAX's own eager operations, unless they loop, nor what is on insitu already."""
-    if len(jaxpr.eqns) == 1 and lowering.is_marked(jaxpr.eqns[0].params.get("name", "")):
+    if len(jaxpr.eqns) == 1 and Mark.parse(jaxpr.eqns[0].params.get("name", "")):
         return False
     if _JAX_SOURCE in (jaxpr.debug_info.func_src_info or ""):
         return any(equation.primitive.name in _LOOPS for equation in jaxpr.eqns)
@@ -77,6 +78,6 @@ def _as_marked_call(jaxpr: Any, name: str, donated: tuple[bool, ...]) -> Any:
     def call(*args: Any) -> Any:
         return core.jaxpr_as_fun(jaxpr)(*args)
 
-    call.__name__ = lowering.marked(name)
+    call.__name__ = str(Mark(name))
     inner = jax.jit(call, donate_argnums=[n for n, is_donated in enumerate(donated) if is_donated])
     return jax.jit(lambda *args: inner(*args)).trace(*jaxpr.in_avals).jaxpr

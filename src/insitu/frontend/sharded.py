@@ -20,7 +20,9 @@ from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import compile_source
+from insitu.frontend.marks import options_for
 from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, is_on_gpu, own_index
+from insitu.options import Options
 from insitu.report import refuse_loop_copies
 from insitu.runtime.program import Backend
 
@@ -48,8 +50,8 @@ def use_gpus() -> None:
 class Sharded:
     """The programs of a `jax.jit` function, one for each kind of arguments."""
 
-    def __init__(self, jitted: Any, mode: str, collective_matmul: str) -> None:
-        self._jitted, self._options = jitted, (mode, collective_matmul)
+    def __init__(self, jitted: Any, mode: str, options: Options) -> None:
+        self._jitted, self._options = jitted, (mode, options)
         self._programs: dict[Hashable, RankProgram | None] = {}
 
     def call(self, alone: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,9 +120,10 @@ def _abstract(leaf: Any) -> Any:
 class RankProgram:
     """It takes tokens, closed-over arrays, the arguments' leaves, and closed-over references."""
 
-    def __init__(self, lowered: Any, mode: str, collective_matmul: str) -> None:
+    def __init__(self, lowered: Any, mode: str, options: Options) -> None:
+        options = options_for(lowered.compiler_ir(), options)
         partitioned, text = _partition(lowered)
-        self.executable = compile_source(text, _backend(), collective_matmul=collective_matmul)
+        self.executable = compile_source(text, _backend(), options=options)
         if mode == "strict":
             refuse_loop_copies(self.executable.report)
         self.tree = lowered.out_tree

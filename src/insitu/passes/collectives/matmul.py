@@ -11,31 +11,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from insitu.errors import Error
 from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.builder import Values
 from insitu.hlo.collectives import PERMUTE, grid_of, places_in
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import Dims
+from insitu.options import Options
 from insitu.passes.collectives.editing import by_rank, redo, replace_each
 from insitu.passes.collectives.factors import Cut, Factors
 from insitu.passes.collectives.network import Network
 from insitu.passes.collectives.reductions import is_sum
 
-MODES = ("auto", "on", "off")
 MAX_EXCHANGE_WINDOWS = 8
 
 Step = Callable[[Builder, Values, Values, Instruction], Values]  # state, invariants, trip
 
 
-def check_mode(mode: str) -> str:
-    if mode not in MODES:
-        raise Error(f"collective_matmul must be 'auto', 'on' or 'off', not {mode!r}")
-    return mode
-
-
 def window_products(module: Module, network: Network) -> None:
-    mode = check_mode(module.attrs.get("collective_matmul", "auto"))
+    mode = Options.of(module.attrs).collective_matmul
     if mode == "off" or "digest" not in module.attrs:
         return
     for computation in module.computations:

@@ -1,0 +1,50 @@
+"""The mark that says of a `jit` equation that insitu compiles it, and how.
+
+The mark is in the equation's name, which each of JAX's transformations hands on. So the derivative
+or the batched form of a marked function is marked too, and insitu needs no rules of its own for
+them.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend.mlir import ir
+
+from insitu.options import DEFAULTS, Options
+
+_MARKED = re.compile(r"insitu(?:\[(\w+)\])?((?:<\w+=\w+>)*)\((.*)\)", re.DOTALL)
+_OPTION = re.compile(r"<(\w+)=(\w+)>")
+_HAS_STRICT_CALLEE = "insitu.strict_rounding"
+
+
+@dataclass(frozen=True)
+class Mark:
+    name: str
+    mode: str = ""  # "strict" to refuse copies in loops, or "timed" to profile
+    options: Options = DEFAULTS
+
+    def __str__(self) -> str:
+        mode = f"[{self.mode}]" if self.mode else ""
+        options = "".join(f"<{name}={value}>" for name, value in self.options.changed().items())
+        return f"insitu{mode}{options}({self.name})"
+
+    @staticmethod
+    def parse(text: str) -> Mark | None:
+        if not (found := _MARKED.fullmatch(text)):
+            return None
+        return Mark(found[3], found[1] or "", Options(**dict(_OPTION.findall(found[2]))))
+
+
+def note_callee(module: Any, mark: Mark) -> None:
+    """For a marked function that becomes part of another's MLIR module."""
+    if mark.options.rounding == "strict":
+        module.operation.attributes[_HAS_STRICT_CALLEE] = ir.UnitAttr.get()
+
+
+def options_for(module: Any, options: Options) -> Options:
+    """A module has one way to round, so it rounds strictly if any function in it does."""
+    is_strict = _HAS_STRICT_CALLEE in module.operation.attributes
+    return replace(options, rounding="strict") if is_strict else options
