@@ -8,8 +8,7 @@ import pytest
 import insitu
 from insitu import cli
 from insitu.callouts import callout
-from insitu.cpu import backend
-from insitu.cpu.support import system
+from insitu.cpu import backend, resources
 from insitu.hlo import scanner, verifier
 
 ROOT = Path(__file__).parents[1]
@@ -59,5 +58,10 @@ def test_the_limits_are_those_of_the_code():
     stated = re.findall(r"(?m)\| ([\d,]+) \|$", (ROOT / "docs/limits.md").read_text())
     assert [int(number.replace(",", "")) for number in stated] == [
         *(verifier.MAX_INSTRUCTIONS, verifier.MAX_NESTING, verifier.MAX_CALL_DEPTH),
-        *(scanner.MAX_TUPLE_DEPTH, scanner.MAX_RANK, backend.MAX_STACK_BYTES, system.MAX_THREADS),
+        *(
+            scanner.MAX_TUPLE_DEPTH,
+            scanner.MAX_RANK,
+            backend.MAX_STACK_BYTES,
+            resources.MAX_THREADS,
+        ),
     ]

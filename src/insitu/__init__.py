@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("insitu does not support Windows: use it under WSL")
 
 from insitu import forks  # noqa: F401  It has to see every fork from now on.
 from insitu.errors import Error, needing_jax

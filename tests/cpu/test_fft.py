@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -7,11 +6,10 @@ from support import assert_matches_jax, plan_of, random_arguments
 
 import insitu
 from insitu.codegen.unit import Unit
-from insitu.cpu import launch
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.cpu.recorder import Recording
-from insitu.executable import Executable
+from insitu.executable import Executable, compile_source
 from insitu.hlo import parse
 
 KINDS = ["FFT", "IFFT", "RFFT", "IRFFT"]
@@ -96,12 +94,12 @@ def test_a_nan_stays_in_its_row():
     assert np.flatnonzero(np.isnan(got).any(axis=1)).tolist() == [5]
 
 
-def test_the_result_does_not_depend_on_the_threads(monkeypatch):
+def test_the_result_does_not_depend_on_the_threads():
     hlo = transform("FFT", (3**10,))
     results = []
-    for threads in ("1", "2"):
-        monkeypatch.setattr(launch, "thread_count", partial(int, threads))
-        results += insitu.compile(hlo)(*random_arguments(hlo))
+    for threads in (1, host_target().threads):
+        backend = CpuBackend(replace(host_target(), threads=threads))
+        results += compile_source(hlo, backend)(*random_arguments(hlo))
     np.testing.assert_array_equal(*results)
 
 

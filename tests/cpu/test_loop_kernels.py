@@ -121,11 +121,10 @@ def test_vectors_of_integers_divide_exactly(dtype):
 
 
 @pytest.mark.parametrize(("columns", "is_shared"), [(64, False), (2048, True)])
-def test_threads_share_a_scatter_only_if_its_rows_are_long(columns, is_shared, monkeypatch):
-    monkeypatch.setattr(launch, "thread_count", lambda: 2)
+def test_threads_share_a_scatter_only_if_its_rows_are_long(columns, is_shared):
     x, rows = np.zeros((5000, columns), np.float32), np.zeros(5000, np.int32)
     program = plan_of(hlo_of(lambda x, rows, y: x.at[rows].add(y), x, rows, x, donate_argnums=0))
-    unit = Recording(program, Unit(native.host_target())).unit
+    unit = Recording(program, Unit(replace(native.host_target(), threads=2))).unit
     assert (launch.RUN_TASKS in unit.declarations) == is_shared
 
 

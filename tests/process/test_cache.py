@@ -64,10 +64,8 @@ def test_what_the_code_depends_on_is_in_the_key(folder, plans, monkeypatch, tmp_
         path.write_text(text)
         result = insitu.compile(path)(*ARGUMENTS)[0]
     assert result[5] == 4
-    monkeypatch.setattr(backend, "thread_count", lambda: 77)
-    insitu.compile(path)
-    narrow = replace(native.host_target(), vector_bytes=8)
-    executable.compile_source(path, backend.CpuBackend(narrow))
+    for change in ({"threads": 77}, {"vector_bytes": 8}):
+        executable.compile_source(path, backend.CpuBackend(replace(native.host_target(), **change)))
     monkeypatch.setattr(cache, "_own_digest", lambda: b"another version")
     insitu.compile(path)
     insitu.compile(path)

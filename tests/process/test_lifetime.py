@@ -10,7 +10,7 @@ import pytest
 from children import THREADED, in_child
 
 import insitu
-from insitu.cpu.support import system
+from insitu.cpu import resources
 
 
 def test_calls_from_eight_threads_at_once():
@@ -132,7 +132,7 @@ def test_a_signal_handler_that_returns_lets_the_program_go_on():
 
 def test_the_thread_count_follows_affinity_and_can_be_set():
     code = """
-        from insitu.cpu.support import thread_count
+        from insitu.cpu.resources import thread_count
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         for setting in ["3", "many", None]:
             del os.environ["INSITU_THREADS"]
@@ -149,12 +149,12 @@ def test_the_thread_count_follows_affinity_and_can_be_set():
 def test_a_container_s_limits_are_respected(quota, threads, tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text(quota)
     (tmp_path / "memory.max").write_text("1000000")
-    monkeypatch.setattr(system, "CGROUP", tmp_path)
+    monkeypatch.setattr(resources, "CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.delenv("INSITU_THREADS")
-    assert system.thread_count.__wrapped__() == threads
-    assert system.memory_bytes.__wrapped__() == 1000000
+    assert resources.thread_count.__wrapped__() == threads
+    assert resources.memory_bytes.__wrapped__() == 1000000
 
 
 def test_jobs_with_fewer_or_more_tasks_than_threads():

@@ -16,10 +16,15 @@ class Target:
     vector_registers: int
     has_fma: bool = True
     math_prefix: str = ""  # of the names in its C math library
+    threads: int = 1  # of a CPU, among which kernels are shared
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_aarch64(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"

@@ -22,9 +22,10 @@ from insitu.cpu.collectives import NETWORK, Connection, request_bytes
 from insitu.cpu.parts import PartedUnit
 from insitu.cpu.prepare import prepare
 from insitu.cpu.recorder import ENTRY, EXTERNALS, External, Recording, routine_for
+from insitu.cpu.resources import memory_bytes, thread_count
 from insitu.cpu.routines import ROUTINES
 from insitu.cpu.support.python import take_failure
-from insitu.cpu.support.system import THREAD_STACK_BYTES, memory_bytes, thread_count
+from insitu.cpu.support.system import THREAD_STACK_BYTES
 from insitu.cpu.timing import Timings
 from insitu.errors import Error
 from insitu.hlo import Instruction, Module, Shape
@@ -52,7 +53,7 @@ class CpuBackend:
         """All that the code depends on, other than the program."""
         types = sorted(dtype.name for dtype in self.network.summed_types)  # A set's order varies.
         network = vars(self.network) | {"summed_types": types}
-        return repr((self.target, thread_count(), self.timed, network))
+        return repr((self.target, self.timed, network))
 
     def prepare(self, module: Module) -> None:
         prepare(module, self.target)
@@ -86,7 +87,7 @@ class CpuBackend:
             objects,
             native.imports_of(unit),
             recording.externals,
-            unit.stack_bytes + (thread_count() - 1) * unit.worker_stack_bytes,
+            unit.stack_bytes + (self.target.threads - 1) * unit.worker_stack_bytes,
             program.module.result_shapes,
             {buffer.number: n for n, buffer in arguments if buffer.space is Space.RESULT},
         )

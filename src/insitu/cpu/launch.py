@@ -9,7 +9,7 @@ from insitu.codegen.function import Function, Values
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
-from insitu.cpu.support import RUN_TASKS, thread_count
+from insitu.cpu.support import RUN_TASKS
 from insitu.cpu.support.pace import runs_alone
 from insitu.hlo import Instruction
 from insitu.hlo.shape import S64
@@ -47,7 +47,7 @@ class Share:
     arguments: list[Value]
     begin: Value
     end: Value
-    thread: Value  # below `thread_count()`, and different for calls that run at once
+    thread: Value  # below the target's `threads`, and different for calls that run at once
     units: int  # in all the calls together
 
     def slot(self, count: int) -> Value:
@@ -57,7 +57,7 @@ class Share:
         """
         if count >= self.units or count == 1:
             return self.begin
-        if count == thread_count():
+        if count == self.f.target.threads:
             return self.thread
         return (self.begin * count + (self.units - 1)) / self.units
 
@@ -76,7 +76,7 @@ class Draft:
     units: int
 
     def launch(self, caller: Function, arguments: Values, most_tasks: int) -> None:
-        name, threads = caller.unit.define(self.f), thread_count()
+        name, threads = caller.unit.define(self.f), caller.target.threads
         worthwhile = int(self.f.cost // MIN_TASK_COST)
         tasks = min(self.units, most_tasks, worthwhile, threads * TASKS_PER_THREAD)
         if tasks < 2:
@@ -94,7 +94,7 @@ class Draft:
 def draft(
     unit: Unit, arguments: Values, units: int, kernel: Kernel, is_shared: bool = True
 ) -> Draft:
-    if is_shared and units > 1 and thread_count() > 1:
+    if is_shared and units > 1 and unit.target.threads > 1:
         f = Function(unit, [*(argument.dtype for argument in arguments), S64, S64, S64])
         *given, begin, end, thread = f.parameters
         kernel(Share(f, given, begin, end, thread, units))

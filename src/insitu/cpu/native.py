@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,8 @@ from insitu.codegen.function import Function
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import Value
+from insitu.cpu.platforms import platform_of
+from insitu.cpu.resources import thread_count
 from insitu.errors import Error
 
 _IMPLIED_CALLS = 32  # such as memcpy, which LLVM calls by itself
@@ -33,7 +36,8 @@ def _initialize() -> None:
 def host_target() -> Target:
     _initialize()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
-    return describe_target(triple, llvm.get_host_cpu_name(), features.flatten())
+    target = describe_target(triple, llvm.get_host_cpu_name(), features.flatten())
+    return replace(target, threads=thread_count())
 
 
 def describe_target(triple: str, cpu: str, features: str) -> Target:
@@ -75,7 +79,7 @@ def prepared(text: str, target: Target) -> Callable[[], bytes]:
     context and no target machine. So this calls the function behind the lock.
     """
     machine = _machine(target)
-    module, lib = _parse(text + _room_for_calls(text), machine), llvm.ffi.lib
+    module, lib = _parse(text + _room_for_calls(text, target), machine), llvm.ffi.lib
 
     def emit() -> bytes:
         with llvm.ffi.OutputString() as error:
@@ -88,13 +92,13 @@ def prepared(text: str, target: Target) -> Callable[[], bytes]:
     return emit
 
 
-def _room_for_calls(text: str) -> str:
+def _room_for_calls(text: str, target: Target) -> str:
     """The loader keeps each outside function's address in writable memory, but reserves none for
     that, and aborts if there is none. It does reserve this array, which it then never loads.
     """
-    count = text.count("declare ") + _IMPLIED_CALLS
+    count, section = text.count("declare ") + _IMPLIED_CALLS, platform_of(target).room_section
     return (
-        f'\n@room.for.calls = private global [{count} x ptr] zeroinitializer, section ".data.room"'
+        f'\n@room.for.calls = private global [{count} x ptr] zeroinitializer, section "{section}"'
     )
 
 

@@ -10,7 +10,6 @@ from insitu.codegen.values import Value
 from insitu.cpu.fft.tables import radices
 from insitu.cpu.fft.tiles import Tile, Tiles
 from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch
-from insitu.cpu.support import thread_count
 from insitu.hlo import DType, HloError, Instruction
 
 TARGET = "insitu.fft.step"
@@ -77,9 +76,9 @@ def _step_of(inst: Instruction) -> Step:
     return step
 
 
-def _scratch_size(inst: Instruction, _: Target) -> int:
+def _scratch_size(inst: Instruction, target: Target) -> int:
     step = _step_of(inst)
-    threads = thread_count() if step.is_shared else 1
+    threads = target.threads if step.is_shared else 1
     return step.thread_bytes(inst.operands[0].shape.dtype) * threads
 
 

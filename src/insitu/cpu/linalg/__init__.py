@@ -11,7 +11,6 @@ from insitu.cpu.linalg.factors import emit_cholesky, emit_lu
 from insitu.cpu.linalg.layout import lay_out_calls
 from insitu.cpu.linalg.library import LibraryCall
 from insitu.cpu.linalg.solves import emit_triangular_solve
-from insitu.cpu.support import thread_count
 from insitu.hlo import Instruction
 from insitu.hlo.lapack import TARGETS, LapackCall
 
@@ -40,9 +39,9 @@ def _is_shared(call: LapackCall) -> bool:
     return not call.is_transposed or _elements(call) <= MAX_SHARED_ELEMENTS
 
 
-def _scratch_size(inst: Instruction, _: Target) -> int:
+def _scratch_size(inst: Instruction, target: Target) -> int:
     call = _call_of(inst)
-    slots = min(math.prod(call.batch), thread_count()) if _is_shared(call) else 1
+    slots = min(math.prod(call.batch), target.threads) if _is_shared(call) else 1
     return LibraryCall(call).scratch_bytes * slots if call.is_transposed else 0
 
 
@@ -65,7 +64,7 @@ def _emit(site: Site) -> None:
             arrays = [pointer.offset(each.index * (x.bytes // count)) for pointer, x in pairs]
             if library:
                 mine = share.arguments[-1].offset(
-                    share.slot(thread_count()) * library.scratch_bytes
+                    share.slot(share.f.target.threads) * library.scratch_bytes
                 )
                 library.emit(arrays[:given], arrays[given:], mine)
             else:

@@ -21,7 +21,7 @@ from insitu.cpu.products.nest import Arrays, Nest
 from insitu.cpu.products.packing import Packer
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.views import View
-from insitu.cpu.support import LINE, thread_count
+from insitu.cpu.support import LINE
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import PRODUCTS
@@ -48,7 +48,7 @@ def _plan(fusion: Instruction, target: Target) -> _Product | None:
     contraction, views = contraction_of(hero)
     cycles, tiling = choose_tiling(contraction, target)
     may_be_direct = _addend(fusion, hero) is not None or _may_hold_sums(fusion, hero)
-    blocking = choose_blocking(tiling, target, cycles, may_be_direct, thread_count())
+    blocking = choose_blocking(tiling, target, cycles, may_be_direct, target.threads)
     a, b = views[::-1] if tiling.swapped else views
     packer = Packer(tiling.dtype, b.base if tiling.converts_b else None)
     views, staged, size = [a, b.before_conversion() or b], {}, blocking.scratch_bytes
@@ -94,7 +94,9 @@ def _emit(site: Site) -> None:
         _stage(site, base, offset)
     arguments, blocking = FusionArguments(site), product.blocking
     pointers = [*arguments.pointers, site.scratch or site.f.constant(POINTER, 0)]
-    tasks = blocking.threads * (TASKS_PER_THREAD if blocking.threads == thread_count() else 1)
+    tasks = blocking.threads * (
+        TASKS_PER_THREAD if blocking.threads == site.f.target.threads else 1
+    )
 
     def kernel(share: Share) -> None:
         _emit_units(product, arguments, share)

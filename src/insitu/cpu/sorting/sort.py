@@ -17,7 +17,6 @@ from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.cpu.sorting import radix
 from insitu.cpu.sorting.keys import key_of, ranks_of, type_of
 from insitu.cpu.sorting.rows import Row, choose, on_stack, row_bytes, row_in
-from insitu.cpu.support import thread_count
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.shape import S32, S64
 
@@ -41,7 +40,7 @@ def _row_count(inst: Instruction) -> int:
 
 
 def _scratch_size(inst: Instruction, target: Target) -> int:
-    return _spare_bytes(inst, target) * min(_row_count(inst), thread_count())
+    return _spare_bytes(inst, target) * min(_row_count(inst), target.threads)
 
 
 def _emit(site: Site) -> None:
@@ -51,7 +50,8 @@ def _emit(site: Site) -> None:
     dtypes, size = [x.shape.dtype for x in inst.operands], _spare_bytes(inst, site.f.target)
 
     def kernel(share: Share) -> None:
-        f, spare = share.f, share.arguments[-1].offset(share.slot(thread_count()) * size)
+        f = share.f
+        spare = share.arguments[-1].offset(share.slot(f.target.threads) * size)
         with f.loop(share.begin, share.end) as row:
             given, result = (
                 Row(share.arguments[n : n + count], dtypes).moved(row.index * length)

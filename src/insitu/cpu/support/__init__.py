@@ -6,21 +6,26 @@ import ctypes
 import os
 
 from insitu.cache import once
+from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.cpu import native
 from insitu.cpu.support import arenas, calls, interrupts, pace, pool, python
 from insitu.cpu.support.pool import RUN_TASKS
-from insitu.cpu.support.system import LINE, thread_count
+from insitu.cpu.support.system import LINE
 
-__all__ = ["LINE", "RUN_TASKS", "load_support", "thread_count"]
+__all__ = ["LINE", "RUN_TASKS", "load_support"]
+
+
+def support_for(target: Target) -> Unit:
+    unit = Unit(target)
+    for part in (python, interrupts, arenas, calls, pool, pace):
+        part.define(unit)
+    return unit
 
 
 @once
 def load_support() -> native.Library:
-    unit = Unit(native.host_target())
-    for part in (python, interrupts, arenas, calls, pool, pace):
-        part.define(unit)
-    library = native.load_cached(unit)
+    library = native.load_cached(support_for(native.host_target()))
     python.start(library)
     interrupts.start(library)
     pool_state = library.address(pool.STATE.name)

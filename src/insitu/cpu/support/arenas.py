@@ -7,7 +7,8 @@ import mmap
 from insitu.codegen.function import Function, Values
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Operand, Value
-from insitu.cpu.support.system import LINE, Shared, memory_bytes
+from insitu.cpu.resources import memory_bytes
+from insitu.cpu.support.system import LINE, Shared
 from insitu.hlo.shape import S32, S64
 
 ACQUIRE_ARENA = "acquire_arena"  # (bytes) -> a pointer aligned to a cache line, or null

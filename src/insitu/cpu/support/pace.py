@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from insitu.codegen.function import Function
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Operand, Value
-from insitu.cpu.support.system import LINE, Shared, now, thread_count
+from insitu.cpu.support.system import LINE, Shared, now
 from insitu.hlo.shape import S64
 
 END_STEP = "insitu_end_step"  # (a loop's record)
@@ -70,7 +70,7 @@ def define(unit: Unit) -> None:
 
     def begin_trial() -> None:
         mean = (total / steps).maximum(1)
-        is_short = alone.differs(0) | (mean * thread_count() < LONGEST_STEP)
+        is_short = alone.differs(0) | (mean * unit.target.threads < LONGEST_STEP)
         f.when(is_short, lambda: put({_ALONE: alone ^ 1, _RIVAL: mean, _SKIP: SETTLING}))
 
     def end_trial() -> None:

@@ -12,15 +12,15 @@ from collections.abc import Callable
 from insitu.codegen.function import Function, Values
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
+from insitu.cpu.resources import MAX_THREADS
 from insitu.cpu.support.interrupts import hold_interrupts
 from insitu.cpu.support.system import (
     LINE,
-    MAX_THREADS,
     Shared,
     flush_subnormals,
     now,
+    pause,
     start_thread,
-    thread_count,
 )
 from insitu.hlo.shape import PRED, S32, S64
 
@@ -58,8 +58,7 @@ def _spin_while(f: Function, test: Callable[[], Value], patient: Callable[[], Va
         return test() & state[1]
 
     def poll(state: Values) -> list[Value]:
-        if f.target.is_x86:
-            f.call("llvm.x86.sse2.pause")
+        pause(f)
 
         def look_up() -> list[Value]:
             f.call_for(S32, "sched_yield")
@@ -73,7 +72,7 @@ def _spin_while(f: Function, test: Callable[[], Value], patient: Callable[[], Va
 
 def _takers(count: Value) -> Value:
     """How many threads a job is shared among."""
-    return count.minimum(thread_count())
+    return count.minimum(count.f.target.threads)
 
 
 def _work(unit: Unit) -> None:
@@ -134,7 +133,7 @@ def _worker(unit: Unit) -> None:
 
 
 def _run_tasks(unit: Unit) -> None:
-    f, threads = Function(unit, [POINTER, POINTER, S64, S64]), thread_count()
+    f, threads = Function(unit, [POINTER, POINTER, S64, S64]), unit.target.threads
     task, context, count, is_alone = f.parameters
     mutex, wake, null = STATE.field(f, _MUTEX), STATE.field(f, _WAKE), f.constant(POINTER, 0)
 

@@ -1,67 +1,23 @@
-"""What the machine offers, and small pieces of code that ask the system for it."""
+"""Small pieces of code that ask the processor or the system for something."""
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from insitu.codegen.function import Function
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import Operand, Value
-from insitu.collectives.world import local_ranks
-from insitu.errors import Error
+from insitu.cpu.platforms import platform_of
 from insitu.hlo.shape import S32, S64, U32
 
-CGROUP = Path("/sys/fs/cgroup")
 LINE = 64
-MAX_THREADS = 256
 THREAD_STACK_BYTES = 8 << 20
 
-_FLUSH_SUBNORMALS = 0x8040
-_MONOTONIC_CLOCK = 1
+_MXCSR_DEFAULT, _MXCSR_FLUSH = 0x1F80, 0x8040  # FTZ and DAZ
+_FPCR_FLUSH = 1 << 24  # FZ, which covers operands and results. The default is 0.
+_YIELD = 1
 _THREAD_ATTRIBUTES_BYTES = 128
-# In the second version of cgroups, and in the first.
-_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
-_CPU_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
-
-
-@cache
-def thread_count() -> int:
-    """INSITU_THREADS, or else the number of CPUs that this process may use, beside other ranks."""
-    text = os.environ.get("INSITU_THREADS")
-    if text is None:
-        allowed = getattr(os, "sched_getaffinity", None)
-        every = min(os.cpu_count() or 1, _cpu_quota())
-        mine = len(allowed(0)) if allowed else every
-        return max(min(mine, every // local_ranks(), MAX_THREADS), 1)
-    if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
-        raise Error(f"INSITU_THREADS must be a number from 1 to {MAX_THREADS}, not {text!r}")
-    return int(text)
-
-
-def _cpu_quota() -> int:
-    """Threads beyond a container's quota would spend it on spinning."""
-    for names in _CPU_QUOTAS:
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((CGROUP / x).read_text() for x in names).split())
-            if quota > 0:
-                return -(-quota // period)
-    return sys.maxsize
-
-
-@cache
-def memory_bytes() -> int:
-    """The most that a call may ask for. Linux would grant more, and then kill the process."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int((CGROUP / name).read_text()))
-    return min(limits)
 
 
 @dataclass(frozen=True)
@@ -95,21 +51,35 @@ def update_atomically(operation: str, pointer: Value, value: Operand) -> Value:
 
 
 def flush_subnormals(f: Function, on: bool) -> Callable[[], None]:
-    """Programs treat subnormals as zero, as XLA does: they are very slow. Returns the undoing."""
+    """Sets the default floating-point mode, and returns the undoing.
+
+    Programs treat subnormals as zero, as XLA does: they are very slow.
+    """
+    if f.target.is_aarch64:
+        mode = f.call_for(S64, "llvm.aarch64.get.fpcr")
+        f.call("llvm.aarch64.set.fpcr", f.index(_FPCR_FLUSH * on))
+        return lambda: f.call("llvm.aarch64.set.fpcr", mode)
     if not f.target.is_x86:
         return lambda: None
     saved, wanted = f.allocate(4), f.allocate(4)
     f.call("llvm.x86.sse.stmxcsr", saved)
-    mode = f.load(saved, U32)
-    f.store(wanted, mode | _FLUSH_SUBNORMALS if on else mode & ~_FLUSH_SUBNORMALS)
+    f.store(wanted, f.constant(U32, _MXCSR_DEFAULT | _MXCSR_FLUSH * on))
     f.call("llvm.x86.sse.ldmxcsr", wanted)
     return lambda: f.call("llvm.x86.sse.ldmxcsr", saved)
 
 
+def pause(f: Function) -> None:
+    """Tells the processor that this is a loop that polls."""
+    if f.target.is_x86:
+        f.call("llvm.x86.sse2.pause")
+    elif f.target.is_aarch64:
+        f.call("llvm.aarch64.hint", f.constant(S32, _YIELD))
+
+
 def now(f: Function) -> Value:
     """In nanoseconds."""
-    time = f.allocate(16)
-    f.call_for(S32, "clock_gettime", f.constant(S32, _MONOTONIC_CLOCK), time)
+    time, clock = f.allocate(16), platform_of(f.target).monotonic_clock
+    f.call_for(S32, "clock_gettime", f.constant(S32, clock), time)
     return f.load(time, S64) * 10**9 + f.load(time.offset(8), S64)
 
 
