@@ -7,6 +7,7 @@ from jax.lax import linalg
 from support import assert_matches_interpreter, assert_matches_jax, assert_same, hlo_of, plan_of
 
 import insitu
+from insitu.cpu.linalg.library import LibraryCall
 from insitu.hlo import parse
 from insitu.reference import interpret
 from insitu.runtime.thunks import RegionThunk
@@ -128,6 +129,74 @@ def test_eigenvectors_and_schur_forms_satisfy_their_definitions(dtype):
             (np.tril(form, -1 if dtype == "complex128" else -2), 0),
         ]:
             np.testing.assert_allclose(got, want, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dims", [(8, 50_000), (50_000, 8)], ids=str)
+def test_very_oblong_matrices(dims):
+    def fn(a):
+        values = linalg.svd(a, compute_uv=False)  # It declares vectors of 50,000 x 50,000.
+        return values, jnp.linalg.pinv(a), linalg.qr(a, full_matrices=False), linalg.lu(a)[:2]
+
+    a = random(*dims)
+    executable = insitu.compile(hlo_of(fn, a))
+    values, inverse, *rest = executable(a)
+    assert executable.report.temp_bytes < 10 * a.nbytes
+    assert_same([values, inverse], [np.linalg.svd(a, compute_uv=False), np.linalg.pinv(a)], 1e-10)
+    want = jax.jit(lambda a: (linalg.qr(a, full_matrices=False), linalg.lu(a)[:2]))(a)
+    assert_same(rest, jax.tree.leaves(want), 1e-10)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_every_routine_stays_inside_the_least_workspace(dtype, monkeypatch, capfd):
+    """That is what it gets if the length that it asks for wraps around."""
+
+    def fn(a):
+        square = a[:35, :35]
+        results = [linalg.eigh(square)[1], abs(linalg.eig(square)[0]).sum()]
+        results += [jnp.trace(linalg.schur(square)[0]), linalg.hessenberg(square)]
+        results += [linalg.tridiagonal(square), linalg.ormqr(a, square[0] / 9, a)]
+        for x in (a, a.T, a[:55], a[:55].T):
+            results += [linalg.qr(x), linalg.qr(x, pivoting=True)]
+        for x in (a, a.T, a[:55].T):
+            for algorithm in (None, linalg.SvdAlgorithm.QR):
+                results.append(linalg.svd(x, compute_uv=False, algorithm=algorithm))
+                for full in (False, True):
+                    u, s, vt = linalg.svd(x, full_matrices=full, algorithm=algorithm)
+                    results.append(u[:, :35] * s @ vt[:35])
+        return results
+
+    monkeypatch.setattr(LibraryCall, "_wanted_work", lambda _: -(2**31))
+    assert_matches_jax(fn, random(400, 35, dtype=dtype), tolerance=1e-10)
+    assert capfd.readouterr() == ("", "")
+
+
+def scratch_of(fn, dtype, *dims):
+    return plan_of(hlo_of(fn, jax.ShapeDtypeStruct(dims, dtype))).arena.size
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_eigh_has_its_whole_workspace_up_to_the_largest_order(dtype):
+    assert scratch_of(linalg.eigh, dtype, 32_766, 32_766) > 2 * 32_766**2 * np.dtype(dtype).itemsize
+
+
+def test_a_thin_matrix_needs_no_room_for_blocks_whose_length_would_wrap():
+    assert scratch_of(lambda a: linalg.qr(a)[0], "float32", 4, 10**8) < 3 * 16 * 10**8
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "dims"),
+    [
+        (linalg.eigh, "float32", (32_767, 32_767)),
+        (linalg.eigh, "complex64", (32_767, 32_767)),
+        (linalg.eigh, "float32", (50_000, 50_000)),
+        (linalg.svd, "float32", (23_200, 23_200)),
+        (linalg.svd, "complex64", (21_000, 21_000)),
+        (linalg.qr, "float32", (200, 10**8)),
+    ],
+)
+def test_a_workspace_beyond_32_bits_is_refused(fn, dtype, dims):
+    with pytest.raises(insitu.Error, match="too large for LAPACK"):
+        scratch_of(fn, dtype, *dims)
 
 
 def test_numbers_that_are_not_finite_never_reach_an_iteration(capfd):

@@ -5,7 +5,8 @@ For LAPACK that is column-major, in place and on finite numbers.
 
 from __future__ import annotations
 
-from insitu.hlo import Builder, Instruction, Module, Shape
+from insitu.cpu.linalg.workspace import fits_32_bits
+from insitu.hlo import Builder, HloError, Instruction, Module, Shape
 from insitu.hlo.builder import Values
 from insitu.hlo.lapack import TARGETS, TRANSPOSED, LapackCall, format_options
 from insitu.hlo.shape import tuple_shape
@@ -16,7 +17,8 @@ from insitu.passes.simplify import movement
 
 MAX_ORDER_OF_LOOPS = {"potrf": 96, "getrf": 64, "trsm": 256}  # Beyond it LAPACK is faster.
 _MIRRORED = {"L": "U", "U": "L"}, {"L": "R", "R": "L"}
-_NEED_FINITE_NUMBERS = ("geev", "gees", "gesdd", "gesvd")  # Otherwise they print errors, or hang.
+_SVDS = ("gesdd", "gesvd")
+_NEED_FINITE_NUMBERS = ("geev", "gees", *_SVDS)  # Otherwise they print errors, or hang.
 _NOT_FINITE = -4  # JAX turns the results into NaN for any `info` but 0.
 
 
@@ -43,6 +45,10 @@ def _lay_out(b: Rewriter, inst: Instruction) -> Instruction | None:
 
 
 def _for_library(b: Builder, inst: Instruction, call: LapackCall) -> Values:
+    if not fits_32_bits(call):
+        raise HloError(
+            inst, "the matrix is too large for LAPACK, whose workspace has a 32-bit length"
+        )
     operands, shapes = list(inst.operands), [leaf for _, leaf in inst.shape.leaves()]
     if call.routine in ("potrf", "trsm"):  # The transposed problem is one of the same kind.
         pairs = zip(("uplo", "side"), _MIRRORED, strict=True)
@@ -55,6 +61,10 @@ def _for_library(b: Builder, inst: Instruction, call: LapackCall) -> Values:
     if has_pairs:
         shapes[2:4] = [operands[0].shape] * 2
     rank = len(call.batch) + 2
+    # JAX declares singular vectors that it does not want, which may be far larger than the matrix.
+    unwanted = shapes[2:4] if call.routine in _SVDS and call.letters["mode"] == "N" else []
+    if unwanted:
+        shapes[2:4] = unwanted[0].resized(rank - 1, 1), unwanted[1].resized(rank - 2, 1)
 
     def turned(x: Instruction) -> Instruction:
         return swap_last(b, x) if x.shape.rank == rank else x
@@ -64,6 +74,8 @@ def _for_library(b: Builder, inst: Instruction, call: LapackCall) -> Values:
     results = list(map(turned, _emit(b, inst, call, list(map(turned, operands)), shapes, config)))
     if has_pairs:
         results[2:4] = (_unpacked(Matrix(b, vectors), results[1]) for vectors in results[2:4])
+    if unwanted:
+        results[2:4] = (b.full(shape, 0) for shape in unwanted)
     if is_finite:
         results[-1] = Matrix.of_scalars(b, results[-1]).where(is_finite, _NOT_FINITE).as_scalars()
     return results

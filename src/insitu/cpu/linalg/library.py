@@ -11,10 +11,10 @@ import numpy as np
 from insitu.codegen.values import Value
 from insitu.cpu import native
 from insitu.cpu.bulk import copy_bytes
+from insitu.cpu.linalg.workspace import work_bounds
 from insitu.cpu.support import LINE
-from insitu.errors import Error
 from insitu.hlo.lapack import LapackCall, library_name
-from insitu.hlo.shape import S32, Array, DType
+from insitu.hlo.shape import S32, Array
 
 SYMBOL_PREFIX = "insitu_lapack_"
 
@@ -67,40 +67,34 @@ class LibraryCall:
         self.constants = _constants(call)
         self.offsets: dict[str, int] = {}  # into the scratch space
         self.scratch_bytes = 0
-        for word, (dtype, length) in self._work_arrays().items():
-            if length >= 2**31:
-                raise Error(f"the matrix is too large for {self.name}, which has 32-bit sizes")
+        for word, size in self._work_arrays().items():
+            self.offsets[word] = self.scratch_bytes
+            self.scratch_bytes += -(-size // LINE) * LINE
+
+    def _work_arrays(self) -> dict[str, int]:
+        """The bytes of each. Their lengths join the constants."""
+        dtype, sizes = self.call.dtype, {}
+        types = {"work": dtype, "rwork": dtype.real, "iwork": S32}
+        for word, (least, most) in work_bounds(self.call).items():
             if word in self.words:
+                length = max(least, min(self._wanted_work(), most)) if least < most else least
                 self.constants[f"#{word}"] = np.array(length, np.int32)
-                self.offsets[word] = self.scratch_bytes
-                self.scratch_bytes += -(-length * dtype.bytes // LINE) * LINE
+                sizes[word] = length * types[word].bytes
+        return sizes | ({"copy": self._copy_bytes} if "copy" in self.words else {})
 
-    def _work_arrays(self) -> dict[str, tuple[DType, int]]:
-        dtype, sizes = self.call.dtype, self.call.sizes
-        m, n = sizes.get("m", sizes["n"]), sizes["n"]
-        k, asked = min(m, n), self._ask_lengths()
-        for_values = self.call.letters.get("mode") == "N"
-        for_svd = 7 * k if for_values else k * max(5 * k + 7, 2 * max(m, n) + 2 * k + 1)
-        real = for_svd if self.call.routine == "gesdd" else 5 * n
-        return {
-            "work": (dtype, asked.get("work", 0)),
-            "rwork": (dtype.real, asked.get("rwork", real)),
-            "iwork": (S32, asked.get("iwork", 8 * k)),
-            "copy": (dtype, sizes.get("a", n) * sizes.get("w", n)),
-        }
+    @property
+    def _copy_bytes(self) -> int:
+        sizes = self.call.sizes
+        return math.prod(sizes.get(axis, sizes["n"]) for axis in "aw") * self.call.dtype.bytes
 
-    def _ask_lengths(self) -> dict[str, int]:
-        """Given lengths of -1, a routine writes the ones it wants into its work arrays."""
-        names, dtype = [word[1:] for word in self.words if word[0] == "#"], self.call.dtype
-        if not names:
-            return {}
-        types = {"rwork": dtype.real.numpy, "iwork": S32.numpy}
-        arrays = {word: np.zeros(2, types.get(word, dtype.numpy)) for word in self.words}
-        arrays |= self.constants | {f"#{name}": np.array(-1, np.int32) for name in names}
+    def _wanted_work(self) -> int:
+        """Given lengths of -1, a routine writes the one that it is fastest with into `work`."""
+        arrays = {word: np.zeros(2, self.call.dtype.numpy) for word in self.words} | self.constants
+        arrays |= {word: np.array(-1, np.int32) for word in self.words if word[0] == "#"}
         function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.words))(_address(self.name))
         function(*(arrays[word].ctypes.data for word in self.words))
         # A length in single precision may have been rounded down.
-        return {name: math.ceil(float(arrays[name][0].real) * (1 + 2**-22)) + 1 for name in names}
+        return math.ceil(float(arrays["work"][0].real) * (1 + 2**-22)) + 1
 
     def emit(self, operands: Sequence[Value], results: Sequence[Value], scratch: Value) -> None:
         f = scratch.f
@@ -109,8 +103,7 @@ class LibraryCall:
         pointers |= {f"y{n}": pointer for n, pointer in enumerate(results)}
         pointers["info"] = pointers["unused"] = f.allocate(S32.bytes)
         if "copy" in pointers:
-            size = int(self.constants["#copy"]) * self.call.dtype.bytes
-            copy_bytes(pointers["copy"], operands[0], f.index(size))
+            copy_bytes(pointers["copy"], operands[0], f.index(self._copy_bytes))
         arguments = (
             pointers.get(x) or f.symbol(f.unit.table(self.constants[x])) for x in self.words
         )
