@@ -45,6 +45,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
+def test_install_commands_give_a_path():
+    """On a package index the name may be another project's."""
+    text = "".join(path.read_text() for path in [*PAGES, *(ROOT / "src").rglob("*.py")])
+    commands = re.findall(r"pip install (\S+)", text)
+    assert commands
+    assert [command for command in commands if not command.startswith("'.[")] == []
+
+
 def test_the_reference_has_every_public_name_option_and_variable():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     wanted = [f"insitu.{name}" for name in insitu.__all__]

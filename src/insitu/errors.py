@@ -8,6 +8,11 @@ class Error(Exception):
     """The base of every error that insitu raises on purpose."""
 
 
+def how_to_install(extra: str) -> str:
+    """By path: on a package index, insitu's name may be another project's."""
+    return f"install insitu's `{extra}` extra, by `pip install '.[{extra}]'` in its source folder"
+
+
 @contextmanager
 def needing_jax(what: str) -> Iterator[None]:
     """Around an import of the front end."""
@@ -16,4 +21,4 @@ def needing_jax(what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name != "jax":
             raise
-        raise Error(f"{what} needs JAX: install insitu with its `jax` extra") from None
+        raise Error(f"{what} needs JAX: {how_to_install('jax')}") from None

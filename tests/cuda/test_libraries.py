@@ -441,5 +441,5 @@ def test_missing_library_names_the_extra(monkeypatch):
         raise pathfinder.DynamicLibNotFoundError(name)
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", missing)
-    with pytest.raises(insitu.Error, match=r"cudnn was not found.*insitu\[cuda\]"):
+    with pytest.raises(insitu.Error, match=r"cudnn was not found.*install '\.\[cuda\]"):
         open_library("cudnn")

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from insitu.errors import Error
+from insitu.errors import Error, how_to_install
 
 _FOLDER = "INSITU_RANK_FOLDER"  # has a file for each rank that has ended well, and one more:
 _STREAMS = "streams"  # the descriptors that ranks inherit, to use as their outputs
@@ -28,7 +28,7 @@ def launcher() -> tuple[str, dict[str, str]]:
         return command, {"UCX_TLS": "self,sm", **os.environ}
     if find_spec("mpi4py") and (command := shutil.which("mpiexec", path=path)):
         return command, dict(os.environ)
-    raise Error("several ranks need mpi4py and mpiexec: install insitu's `mpi` extra")
+    raise Error(f"several ranks need mpi4py and mpiexec: {how_to_install('mpi')}")
 
 
 def launch(count: int, command: Sequence[str]) -> int:

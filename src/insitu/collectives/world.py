@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from insitu.errors import Error
+from insitu.errors import Error, how_to_install
 from insitu.hlo.groups import Groups
 from insitu.hlo.shape import Array
 
@@ -102,7 +102,7 @@ def join() -> World:
 
         return World(MPI)
     except (ImportError, RuntimeError) as error:
-        raise Error(f"several ranks need MPI: install insitu's `mpi` extra ({error})") from None
+        raise Error(f"several ranks need MPI ({error}): {how_to_install('mpi')}") from None
     finally:
         faulthandler.cancel_dump_traceback_later()
 

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
-from insitu.errors import Error
+from insitu.errors import Error, how_to_install
 from insitu.hlo.shape import Array
 
 MIN_DRIVER_VERSION = 12_080  # the first with SWITCH nodes
 MIN_COMPUTE_CAPABILITY = 8
-MISSING_EXTRA = "the CUDA back end needs insitu's `cuda` extra: pip install 'insitu[cuda]'"
+MISSING_EXTRA = f"for the CUDA back end, {how_to_install('cuda')}"
 
 _MEANINGS = {
     "CUDA_ERROR_NO_DEVICE": "no CUDA device was found",

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from insitu.errors import Error
+from insitu.errors import Error, how_to_install
 from insitu.hlo import Builder, Module, parse
 from insitu.hlo.collectives import SEVERAL_DEVICES
 from insitu.hlo.shape import DTYPE_OF_NUMPY, array_shape
@@ -32,7 +32,7 @@ _QUOTED_CHARACTERS = 500
 
 def _require_jax(name: str) -> None:
     if not find_spec("jaxlib"):
-        raise Error(f"{name} is StableHLO, which needs JAX: install insitu with its `jax` extra")
+        raise Error(f"{name} is StableHLO, which needs JAX: {how_to_install('jax')}")
 
 
 def from_stablehlo(source: bytes, name: str) -> Module:
