@@ -61,9 +61,9 @@ def test_rounding_at_and_beside_every_tie(dtype):
     values = np.unique(every_value(dtype).astype(np.float64))
     values = values[np.isfinite(values)]
     ties = np.append((values[1:] + values[:-1]) / 2, values[-1] * 1.5 - values[-2] / 2).astype("f4")
-    specials = np.array([0, -0.0, np.inf, -np.inf, 3e38, -3e38], np.float32)
+    specials = np.array([0, -0.0, np.inf, -np.inf, 3e38, -3e38, -1, -1e-30], np.float32)
     x = np.concatenate([ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf), specials])
-    if dtype.bits > 4:  # f4 has no NaN. This one has only its last bit set.
+    if dtype.bits >= 8:  # Narrower types have no NaN. This one has only its last bit set.
         x = np.append(x, np.array([0x7F800001, 0xFFFFFFFF], np.uint32).view(np.float32))
     assert_as_interpreted([f"{dtype} convert(x)"], x[~(np.abs(x) < F32_TINY) | (x == 0)])
 
@@ -76,7 +76,7 @@ def test_a_double_is_rounded_once(name):
     assert_identical(got[:3], np.array([1 + step, 1 + step, np.nan]))
 
 
-@pytest.mark.parametrize("name", ["f16", "bf16", "f8e4m3fn", "f8e5m2"])
+@pytest.mark.parametrize("name", ["f16", "bf16", "f8e4m3fn", "f8e5m2", "f8e5m3fnu"])
 def test_arithmetic_rounds_after_each_operation(name):
     values = every_value(DTYPES[name])
     values = values[~(np.abs(values.astype(np.float32)) < F32_TINY)]
@@ -84,6 +84,22 @@ def test_arithmetic_rounds_after_each_operation(name):
     binary = [f"{name} {op}(x, y)" for op in ("add", "multiply", "divide", "maximum")]
     others = [f"{name} add(r0, y)", f"{name} sqrt(x)", f"{name} floor(x)", "s8 convert(x)"]
     assert_as_interpreted([*binary, *others, "pred compare(x, y), direction=LT"], x, y)
+
+
+@pytest.mark.parametrize("name", ["f6e2m3fn", "f6e3m2fn"])
+def test_six_bit_arithmetic_on_every_pair(name):
+    values = every_value(DTYPES[name])
+    x, y = (grid.ravel() for grid in np.meshgrid(values, values))
+    binary = [f"{name} {op}(x, y)" for op in ("add", "multiply", "maximum")]
+    assert_as_interpreted([*binary, "pred compare(x, y), direction=LT"], x, y)
+
+
+def test_six_bits_are_reinterpreted_only_as_six_bits():
+    x = every_value(DTYPES["f6e2m3fn"])
+    (got,) = insitu.compile(program(["f6e3m2fn bitcast-convert(x)"], x))(x)
+    assert got.tobytes() == x.tobytes()
+    with pytest.raises(insitu.Error, match="6 bits cannot be regrouped"):
+        insitu.compile("main { x = f6e2m3fn[4,1] parameter(0) y = u8[4] bitcast-convert(x) }")
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)

@@ -121,6 +121,17 @@ def test_element_types_cross_the_boundary(dtype):
     np.testing.assert_array_equal(insitu.jit(lambda x: x[::-1])(x), np.asarray(x)[::-1])
 
 
+@pytest.mark.parametrize("name", ["float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu"])
+def test_the_newest_float_types_cross_the_boundary(name):
+    if not hasattr(jnp, name):
+        pytest.skip(f"this JAX has no {name}")
+    wide = np.array([0, 1, 0.3, 2.6, 7], np.float32)
+    x = wide.astype(getattr(jnp, name))
+    fn = lambda x, wide: (x[::-1], x.astype(wide.dtype), wide.astype(x.dtype))  # noqa: E731
+    for got, want in zip(insitu.jit(fn)(jnp.asarray(x), wide), fn(x, wide), strict=True):
+        assert (got.dtype, np.asarray(got).tobytes()) == (want.dtype, want.tobytes())
+
+
 def test_results_that_are_empty_constant_or_arguments():
     fn = lambda x, empty: (x, x, empty + 1, 2.0)  # noqa: E731
     assert_like(insitu.jit(fn)(X, X[:0]), jax.jit(fn)(X, X[:0]))

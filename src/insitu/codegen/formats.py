@@ -22,9 +22,9 @@ _MANTISSA_BITS, _BIAS, _SIGN = 23, 127, 1 << 31  # of f32
 class _Encoding(NamedTuple):
     """A floating-point format of at most a byte. The codes are those of magnitudes."""
 
-    mantissa_bits: int
+    mantissa_bits: int  # With none there are only powers of two, and no zero.
     bias: int
-    sign: int  # the bit, or 0 in a format without a sign, which also has no zero
+    sign: int  # the bit, or 0 in a format without one
     greatest: int
     overflow: int
     nan: int
@@ -36,7 +36,7 @@ def _encoding(dtype: DType) -> _Encoding:
     with np.errstate(all="ignore"):
         specials = np.array([float(info.max), math.inf, math.nan], np.float32).astype(dtype.numpy)
     sign = 1 << dtype.bits - 1 if float(info.min) < 0 else 0
-    bias = int(bool(sign)) - round(math.log2(float(info.smallest_normal)))
+    bias = int(bool(info.nmant)) - round(math.log2(float(info.smallest_normal)))
     return _Encoding(info.nmant, bias, sign, *specials.view(np.uint8).tolist())
 
 
@@ -102,7 +102,7 @@ def _round_to_odd(x: Value) -> Value:
 def _decode(code: Value, e: _Encoding) -> Value:
     size = code & (e.sign - 1) if e.sign else code
     normal = (size << _MANTISSA_BITS - e.mantissa_bits) + (_BIAS - e.bias << _MANTISSA_BITS)
-    if e.sign:
+    if e.mantissa_bits:
         small = size.cast("sitofp", F32) * 2.0 ** (1 - e.bias - e.mantissa_bits)
     else:
         small = code.f.constant(F32, 2.0**-e.bias)
@@ -120,7 +120,7 @@ def _decode(code: Value, e: _Encoding) -> Value:
 def _encode(x: Value, e: _Encoding) -> Value:
     size, dropped = x.intrinsic("fabs"), _MANTISSA_BITS - e.mantissa_bits
     bits = size.bitcast(U32)
-    if not e.sign:  # Halfway between two powers of two goes up.
+    if not e.mantissa_bits:  # Halfway between two powers of two goes up.
         code = bits + (1 << dropped - 1) >> dropped
         return ((x > 0) & (code <= e.greatest)).select(code, e.nan)
     normal = (_round_off(bits, dropped) >> dropped) - (_BIAS - e.bias << e.mantissa_bits)
@@ -130,6 +130,8 @@ def _encode(x: Value, e: _Encoding) -> Value:
         small = (size + anchor).bitcast(U32) - anchor.bitcast(U32)
     code = (size < 2.0 ** (1 - e.bias)).select(small, normal)
     code = x.differs(x).select(e.nan, (code > e.greatest).select(e.overflow, code))
+    if not e.sign:
+        return (x < 0).select(e.nan, code)
     signed = code | (x.bitcast(U32) & _SIGN) / (_SIGN // e.sign)
     return code.equals(0).select(0, signed) if e.overflow == e.sign else signed
 

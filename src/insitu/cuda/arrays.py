@@ -23,7 +23,7 @@ _OTHER_CODES = {
 _CODES = {
     dtype.numpy: (_OTHER_CODES.get(name, _KIND_CODES[dtype.kind]), 8 * dtype.bytes)
     for name, dtype in DTYPES.items()
-    if dtype.bits >= 8 or dtype.kind == "pred"
+    if name in _OTHER_CODES or (dtype.bits and dtype.numpy.isbuiltin == 1)
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 

@@ -41,7 +41,7 @@ def _row_major(type: Any) -> list[int]:
 def _bits(type: Any) -> int:
     """That XLA gives an element in memory, if fewer than a byte's: it packs such arrays."""
     width: int = getattr(getattr(type, "element_type", None), "width", 8)
-    return width if 1 < width < 8 else 8
+    return width if width in (2, 4) else 8
 
 
 def _with_bits(type: Any, bits: int) -> Any:

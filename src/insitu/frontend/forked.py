@@ -123,7 +123,7 @@ def _what_needs_xla(facts: dict[str, Any]) -> str | None:
     if facts["backend"].platform != "cpu" or facts["num_devices"] > 1:
         return "a GPU, or several devices,"
     for aval in (*facts["global_in_avals"], *facts["global_out_avals"]):
-        if (dtype := DTYPE_OF_NUMPY.get(aval.dtype)) and 1 < dtype.bits < 8:  # XLA packs these.
+        if (dtype := DTYPE_OF_NUMPY.get(aval.dtype)) and dtype.bits in (2, 4):  # XLA packs these.
             return f"an argument or a result of type {aval.dtype}"
     return None
 

@@ -15,6 +15,12 @@ Array = np.ndarray[Any, Any]
 Dims = tuple[int, ...]
 ShapeIndex = tuple[int, ...]
 
+_SMALL_FLOATS = {
+    4: "e2m1fn",
+    6: "e2m3fn e3m2fn",
+    8: "e3m4 e4m3 e4m3fn e4m3fnuz e4m3b11fnuz e5m2 e5m2fnuz e5m3fnu e8m0fnu",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class DType:
@@ -71,10 +77,9 @@ def _all_dtypes() -> Iterator[DType]:
     for bits in (16, 32, 64):
         yield DType(f"f{bits}", "float", bits, named(f"float{bits}"))
     yield DType("bf16", "float", 16, named("bfloat16"))
-    yield DType("f4e2m1fn", "float", 4, named("float4_e2m1fn"))
-    for fields in ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"):
-        yield DType(f"f8{fields}", "float", 8, named(f"float8_{fields}"))
-    yield DType("f8e8m0fnu", "float", 8, named("float8_e8m0fnu"))
+    for bits, formats in _SMALL_FLOATS.items():
+        for fields in formats.split():
+            yield DType(f"f{bits}{fields}", "float", bits, named(f"float{bits}_{fields}"))
     for bits in (64, 128):
         yield DType(f"c{bits}", "complex", bits, named(f"complex{bits}"))
     yield DType("token", "token", 0, named("V0"))

@@ -54,6 +54,8 @@ def same_dims(inst: Instruction, operands: Sequence[Instruction]) -> Dims:
 def check_bits_carry_over(inst: Instruction) -> None:
     types = {inst.shape.dtype, inst.operands[0].shape.dtype}
     require(inst, PRED not in types or len(types) == 1, "a pred has no bits to reinterpret")
+    widths = {dtype.bits for dtype in types}
+    require(inst, 6 not in widths or len(widths) == 1, "6 bits cannot be regrouped")
 
 
 def check_combiner(inst: Instruction, callee: Computation, values: Sequence[Instruction]) -> None:
