@@ -141,6 +141,43 @@ def test_reduce_precision(name):
     assert_as_interpreted([operation.format(*fields) for fields in formats], x)
 
 
+@pytest.mark.parametrize("name", ["f16", "f8e5m2", "f8e5m3fnu", "f6e2m3fn"])
+def test_reduce_precision_keeps_the_subnormals_of_a_narrow_type(name):
+    """`jax.checkpoint` reduces what it saves to the precision that it already has."""
+    x, info = every_value(DTYPES[name]), ml_dtypes.finfo(DTYPES[name].numpy)
+    operation = f"{name} reduce-precision(x), exponent_bits={info.nexp}, mantissa_bits="
+    assert_identical(insitu.compile(program([operation + str(info.nmant)], x))(x)[0], x)
+    assert_as_interpreted([operation + "1"], x)
+
+
+@pytest.mark.parametrize("name", ["f64", "f32", "f16", "bf16", "f8e3m4", "c64"])
+def test_constants_keep_the_bits_of_their_nans(name):
+    """As an array in registers, a table, a scalar in a kernel, and a fill."""
+    nans = ["nan(0x1)", "-nan(0x3)", "nan(0x9)"]
+    nans = [f"({nan}, {nans[1]})" for nan in nans] if name == "c64" else nans
+    hlo = f"""main {{
+      at = s32[3] parameter(0)
+      test = pred[1000] parameter(1)
+      few = {name}[3] constant({{{", ".join(nans)}}})
+      many = {name}[300] constant({{{", ".join(nans * 100)}}})
+      one = {name}[] constant({nans[0]})
+      other = {name}[] constant({nans[1]})
+      picked = {name}[3] gather(few, at), offset_dims={{}}, collapsed_slice_dims={{0}},
+        start_index_map={{0}}, index_vector_dim=1, slice_sizes={{1}}
+      ones = {name}[1000] broadcast(one)
+      others = {name}[1000] broadcast(other)
+      chosen = select(test, ones, others)
+      padded = pad(many, other), padding=1_2000_1
+      folded = reverse(few), dimensions={{0}}
+      filled = {name}[100000] broadcast(other)
+      all = tuple(one, few, picked, chosen, padded, folded, filled)
+    }}"""
+    arguments = np.array([2, 0, 1], np.int32), np.arange(1000) % 3 == 0
+    got, want = insitu.compile(hlo)(*arguments), interpret(parse(hlo), *arguments)
+    assert len({nan.tobytes() for nan in got[1]}) == 3
+    assert [x.tobytes() for x in got] == [np.asarray(x).tobytes() for x in want]
+
+
 def test_a_long_narrow_sum_does_not_stall():
     hlo = """
     add { a = bf16[] parameter(0) b = bf16[] parameter(1) c = bf16[] add(a, b) }

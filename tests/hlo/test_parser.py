@@ -108,7 +108,10 @@ def test_a_window_has_every_field():
 def test_spellings_of_numbers():
     got = literal("f32[2,3]", "{ /*i0=0*/ {-0, -inf, -nan}, {nan(0x3ff), 1e-3, 1e+50} }")
     want = np.array([[-0.0, -np.inf, -np.nan], [np.nan, 1e-3, np.inf]], np.float32)
+    want.view(np.uint32)[1, 0] = 0x7F8003FF
     assert got.tobytes() == want.tobytes()
+    pair = literal("(f16[2], c64[])", "(f16[2] {nan, -nan(0x1)}, c64[] (1, nan(0x400002)))")
+    assert [part.tobytes().hex() for part in pair] == ["007e01fc", "0000803f0200c07f"]
     assert literal("u64[]", "18446744073709551615") == 2**64 - 1
     assert literal("c64[]", "(1.5, -2)") == 1.5 - 2j
     assert literal("f8e5m2[]", "0.094") == 0.09375
@@ -118,16 +121,19 @@ def test_spellings_of_numbers():
 @pytest.mark.parametrize("dtype", [t for t in DTYPES.values() if t.bits], ids=str)
 def test_constants_of_each_type_are_printed_exactly(dtype):
     data = np.random.default_rng(0).integers(0, 1 << min(dtype.bits, 8), 50 * dtype.bytes)
+    data[: dtype.bytes] = (1 << min(dtype.bits, 8)) - 1  # a NaN with a payload, if there is one
     values = data.astype(np.uint8).view(dtype.numpy)
     module = parse(f"main {{ c = {dtype}[0] constant({{}}) }}")
     root = module.entry.root
     root.attrs["literal"], root.shape = values, root.shape.with_dims([50])
-    with np.errstate(invalid="ignore"):
-        numbers = values == values
-    assert (
-        parse(format_module(module)).entry.root.literal[numbers].tobytes()
-        == values[numbers].tobytes()
-    )
+    assert parse(format_module(module)).entry.root.literal.tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("text", ["f32 nan(0x0)", "f16 nan(0x400)", "f8e4m3fn nan(0x1)"])
+def test_a_payload_that_the_type_cannot_hold_is_refused(text):
+    dtype, nan = text.split()
+    with pytest.raises(Error, match=f"{dtype} has no nan"):
+        literal(f"{dtype}[]", nan)
 
 
 @pytest.mark.parametrize(

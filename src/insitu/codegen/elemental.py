@@ -65,7 +65,7 @@ class Elements:
         if inst in self.sources:
             return [self.sources[inst].load(index.linear)]
         if opcode == "constant":
-            return [self.f.constant(inst.shape.dtype, inst.literal.item())]
+            return [self.f.constant(inst.shape.dtype, inst.literal)]
         if opcode == "tuple":
             return [self.at(x, index.reshaped(x.shape.dims)) for x in inst.operands]
         if keeps_position(inst) and opcode != "reshape":

@@ -40,8 +40,7 @@ def emit_elementwise(inst: Instruction, operands: Sequence[Value]) -> Value:
     if opcode == "compare":
         return _compare(inst, *map(widen, operands))
     if opcode == "reduce-precision":
-        fields = inst.attrs["exponent_bits"], inst.attrs["mantissa_bits"]
-        return narrow(reduce_precision(widen(x), *fields), dtype)
+        return reduce_precision(x, inst.attrs["exponent_bits"], inst.attrs["mantissa_bits"])
     if x.dtype.is_integer and x.dtype.bits < 8 and opcode in _ON_PART_BYTES:
         return narrow(_ON_PART_BYTES[opcode](dtype.bits, *map(widen, operands)), dtype)
     rule = _RULES.get(x.dtype.kind, {}).get(opcode)
@@ -56,7 +55,7 @@ def apply_scalar_code(computation: Computation, arguments: Sequence[Value]) -> l
     values = dict(zip(computation.parameters, arguments, strict=True))
     for inst in computation.instructions:
         if inst.opcode == "constant":
-            values[inst] = f.constant(inst.shape.dtype, inst.literal.item())
+            values[inst] = f.constant(inst.shape.dtype, inst.literal)
         elif inst not in values and inst.opcode != "tuple":
             values[inst] = emit_elementwise(inst, [values[operand] for operand in inst.operands])
     root = computation.root

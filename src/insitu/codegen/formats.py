@@ -137,18 +137,24 @@ def _encode(x: Value, e: _Encoding) -> Value:
 
 
 def reduce_precision(x: Value, exponent_bits: int, mantissa_bits: int) -> Value:
-    """Round an f32 or f64 as a format with these fields would, but one without subnormals."""
-    info, bits = np.finfo(x.dtype.numpy), x.bitcast(integer_like(x.dtype, signed=False))
-    sign, dropped = 1 << x.dtype.bits - 1, info.nmant - mantissa_bits
-    if dropped > 0:
+    """Round as a format with these fields would. With a narrower exponent it has no subnormals."""
+    own, wide = ml_dtypes.finfo(x.dtype.numpy), widen(x)
+    info, bits = np.finfo(wide.dtype.numpy), wide.bitcast(integer_like(wide.dtype, signed=False))
+    sign, dropped = 1 << wide.dtype.bits - 1, info.nmant - mantissa_bits
+    if mantissa_bits < own.nmant:
         bits = _round_off(bits, dropped) & -(1 << dropped)
-    if exponent_bits < info.nexp:
+        if own.nexp < info.nexp:  # Its subnormals are normal once widened, but round at one place.
+            size, normal = wide.intrinsic("fabs"), float(own.smallest_normal)
+            anchor = normal * 2.0**dropped
+            small = (size + anchor - anchor).intrinsic("copysign", wide)
+            bits = (size < normal).select(small.bitcast(bits.dtype), bits)
+    if exponent_bits < own.nexp:
         bias, reach = (1 << info.nexp - 1) - 1, (1 << exponent_bits - 1) - 1
         exponent, zero = (bits & sign - 1) >> info.nmant, bits & sign
         infinite = zero | (1 << info.nexp) - 1 << info.nmant
         bits = (exponent > bias + reach).select(infinite, bits)
         bits = (exponent <= bias - reach).select(zero, bits)
-    return x.differs(x).select(x, bits.bitcast(x.dtype))
+    return narrow(wide.differs(wide).select(wide, bits.bitcast(wide.dtype)), x.dtype)
 
 
 def complex_part(z: Value, number: int) -> Value:

@@ -14,7 +14,15 @@ from itertools import count
 from typing import Any
 
 from insitu.codegen.unit import Unit
-from insitu.codegen.values import POINTER, RARELY_TRUE, Operand, Value, constant_text, llvm_type
+from insitu.codegen.values import (
+    POINTER,
+    RARELY_TRUE,
+    Operand,
+    Value,
+    constant_text,
+    llvm_type,
+    python_number,
+)
 from insitu.hlo.shape import PRED, S32, S64, U8, DType
 
 Values = Sequence[Value]
@@ -102,6 +110,7 @@ class Function:
     # Values
 
     def constant(self, dtype: DType, value: Any) -> Value:
+        value = python_number(value)
         return Value(self, constant_text(dtype, value), dtype, 1, self.scopes[0], value)
 
     def index(self, value: Operand) -> Value:

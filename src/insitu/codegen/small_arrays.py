@@ -62,7 +62,7 @@ class Registers:
         return np.array(flat, np.int64).reshape(dims)
 
     def constant(self, dtype: DType, literal: Array) -> Array:
-        flat = [self.numbers(self.f.constant(dtype, x), 1)[0] for x in literal.ravel().tolist()]
+        flat = [self.numbers(self.f.constant(dtype, x), 1)[0] for x in literal.flat]
         return np.array(flat, np.int64).reshape(literal.shape)
 
     def scalar(self, number: int) -> Value:

@@ -54,12 +54,23 @@ def integer_like(dtype: DType, signed: bool = True) -> DType:
     return DTYPES[f"{'s' if signed else 'u'}{8 * dtype.bytes}"]
 
 
+def python_number(value: Any) -> Any:
+    """Of a NumPy scalar, or of an array of one element. A NaN stays NumPy's, to keep its bits."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    number = value.item()
+    return number if number == number else value.flat[0]
+
+
 def constant_text(dtype: DType, value: Any) -> str:
     if dtype is S64 and type(value) is int and abs(value) < 2**63:  # Most are indices.
         return str(value)
     if is_native_float(dtype):
         with np.errstate(over="ignore", invalid="ignore"):
-            exact = float(dtype.numpy.type(value))
+            exact = dtype.numpy.type(value)
+        if dtype is F32 and exact != exact:  # LLVM wants a double, and converting makes it quiet.
+            bits = int(exact.view(np.uint32))
+            return f"{bits >> 31 << 63 | 0x7FF << 52 | (bits & 0x7FFFFF) << 29:#x}"
         return f"0x{struct.pack('>d', exact).hex()}"
     if dtype is PRED:
         return "true" if value else "false"

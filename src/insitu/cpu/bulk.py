@@ -75,7 +75,7 @@ def emit_fill(f: Function, target: Value, element: Array, size: int) -> None:
                 "llvm.memset.p0.i64", start, g.constant(U8, *pattern), length, g.constant(PRED, 0)
             )
             return
-        value, count = g.constant(dtype, element.item()), length / dtype.bytes
+        value, count = g.constant(dtype, element), length / dtype.bytes
         whole = count / lanes * lanes
 
         def store(first: Value, stop: Value, step: int) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from insitu.hlo.shape import Array, Shape
 
 COMMENT = re.compile(r"/\*[^*]*\*/")
-_NAN_PAYLOAD = re.compile(r"nan\(0x[0-9a-fA-F]+\)")
+_NAN = re.compile(r"nan(?:\(0x([0-9a-f]+)\))?", re.IGNORECASE)
 _ELEMENT_SHAPE = re.compile(r"\b[a-z]\w*+\[[\d,]*\](\{[\d,]*\})?")
 _PUNCTUATION = str.maketrans("{}(),", "     ")
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
@@ -27,11 +29,13 @@ def parse_literal(text: str, shape: Shape) -> Any:
             "its values were left out when the module was printed"
             " (XLA prints them with --xla_dump_large_constants)"
         )
-    text = _NAN_PAYLOAD.sub("nan", COMMENT.sub("", text))
+    text, payloads = COMMENT.sub("", text), list[str]()
+    if "nan(" in text:
+        text, payloads = _NAN.sub("nan", text), _NAN.findall(text)
     if shape.is_tuple:
         text = _ELEMENT_SHAPE.sub("", text)
     words = chain.from_iterable(_pieces(text.translate(_PUNCTUATION)))
-    value = _take(words, shape)
+    value = _take(words, iter(payloads), shape)
     if next(words, None):
         raise ValueError(f"it has more numbers than {shape} holds")
     return value
@@ -45,9 +49,10 @@ def _pieces(text: str) -> Iterator[list[str]]:
         start = stop
 
 
-def _take(words: Iterator[str], shape: Shape) -> Any:
+def _take(words: Iterator[str], payloads: Iterator[str], shape: Shape) -> Any:
+    """`payloads` has one for each NaN, which may be empty, or else none at all."""
     if shape.is_tuple:
-        return tuple(_take(words, element) for element in shape.elements)
+        return tuple(_take(words, payloads, element) for element in shape.elements)
     dtype = shape.dtype
     if not dtype.bits:
         raise ValueError("a token has no value")
@@ -71,7 +76,22 @@ def _take(words: Iterator[str], shape: Shape) -> Any:
     if len(numbers) != wanted:
         raise ValueError(f"found {len(numbers)} numbers where {shape} needs {wanted}")
     with np.errstate(all="ignore"):
-        return numbers.astype(dtype.real.numpy, copy=False).view(dtype.numpy).reshape(shape.dims)
+        parts = numbers.astype(dtype.real.numpy, copy=False)
+    for at, digits in zip(np.flatnonzero(numbers != numbers), payloads, strict=False):
+        if digits:
+            mask, bits = _payload_mask(parts.dtype), parts.view(f"u{parts.itemsize}")
+            if not 0 < int(digits, 16) <= mask:
+                raise ValueError(f"{dtype} has no nan(0x{digits})")
+            bits[at] = int(bits[at]) & ~mask | int(digits, 16)
+    return parts.view(dtype.numpy).reshape(shape.dims)
+
+
+@cache
+def _payload_mask(dtype: np.dtype[Any]) -> int:
+    """A NaN's payload is its mantissa. Types without an infinity leave it no choice of one."""
+    with np.errstate(all="ignore"):
+        has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+    return (1 << int(ml_dtypes.finfo(dtype).nmant)) - 1 if has_infinity else 0
 
 
 def format_literal(value: Any) -> str:
@@ -87,5 +107,8 @@ def _format_array(array: Array) -> str:
         return f"({_format_array(array.real)}, {_format_array(array.imag)})"
     item = array.item()
     if item != item:
-        return "-nan" if np.signbit(array) else "nan"
+        mask = _payload_mask(array.dtype)
+        payload = int(array.view(f"u{array.itemsize}")) & mask
+        is_usual = payload == mask + 1 >> 1
+        return "-" * bool(np.signbit(array)) + ("nan" if is_usual else f"nan({payload:#x})")
     return str(item).lower()
