@@ -104,9 +104,13 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, unfinished = tempfile.mkstemp(_SUFFIX, path.stem, path.parent)
-    with open(descriptor, "wb") as file:
-        file.writelines([_digest([path.name, data]), data])
-    os.replace(unfinished, path)
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines([_digest([path.name, data]), data])
+        os.replace(unfinished, path)
+    except BaseException:
+        Path(unfinished).unlink(missing_ok=True)
+        raise
 
 
 def _trim_now_and_then(place: Path, added: int) -> None:

@@ -125,3 +125,14 @@ def test_off_writes_nothing(monkeypatch, tmp_path):
     monkeypatch.delenv("INSITU_CACHE")
     insitu.compile(HLO)
     assert list(tmp_path.glob("insitu/*.insitu"))
+
+
+def test_a_write_that_fails_leaves_no_file(tmp_path):
+    code = """
+        import resource
+        from insitu.cache import cached
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        print(len(cached(["key"], lambda: bytes(100_000))))"""
+    assert in_child(code, INSITU_CACHE=str(tmp_path)) == ["100000"]
+    assert not list(tmp_path.iterdir())
