@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 def emit_call(
     target: str,
-    program: int,
+    ticket: int,
     operands: Sequence[Any],
     result_types: Sequence[Any],
     aliases: dict[int, int],
@@ -25,7 +25,7 @@ def emit_call(
         target,
         result_types=types,
         operands=operands,
-        backend_config={"program": mlir.ir_attribute(np.int64(program))},
+        backend_config={"program": mlir.ir_attribute(np.int64(ticket))},
         has_side_effect=has_effects,
         operand_output_aliases=aliases,
         operand_layouts=[_row_major(operand.type) for operand in operands],

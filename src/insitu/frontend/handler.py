@@ -13,11 +13,20 @@ from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu import native
 from insitu.cpu.backend import CpuBackend, CpuCommandBuffer
+from insitu.cpu.support.postponing import POSTPONE_SIGNALS
+from insitu.cpu.support.system import Shared
 from insitu.executable import Executable
+from insitu.frontend import programs
 from insitu.hlo.shape import S32, S64
 from insitu.memory.buffers import POINTER_BYTES
 
 TARGET = "insitu_run"
+
+_TABLE = Shared("programs", POINTER_BYTES)
+_NO_PROGRAM = (
+    "insitu: this executable calls a function that was compiled in another process, or has been"
+    " freed. Store a jax.export of the function in its place"
+)
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_ARGS, _FRAME_RETS, _FRAME_ATTRS = 8, 16, 40, 80, 160
 _LIST_SIZE, _LIST_ITEMS = 16, 32
@@ -32,7 +41,6 @@ def backend(mode: str) -> CpuBackend:
 
 
 def connect(executable: Executable) -> tuple[str, int]:
-    """A call's one attribute is the address of its program's `run`."""
     assert isinstance(executable.commands, CpuCommandBuffer)
     return register("cpu"), executable.commands.address
 
@@ -53,7 +61,10 @@ def _library() -> native.Library:
     is_query = f.switch(extension.equals(0), kind)[0].equals(_IS_METADATA)
     f.returns(*f.switch(is_query, [lambda: _state_version(extension), lambda: _run(frame)]))
     f.unit.define(f, TARGET)
-    return native.load_cached(f.unit)
+    _TABLE.define(f.unit)
+    library = native.load_cached(f.unit)
+    ctypes.c_void_p.from_address(library.address(_TABLE.name)).value = programs.TABLE.ctypes.data
+    return library
 
 
 def _follow(pointer: Value, offset: Value | int) -> Value:
@@ -74,11 +85,25 @@ def _run(frame: Value) -> Values:
     table = f.emit(f"alloca ptr, {sizes[0] + sizes[1]}", POINTER)
     _copy_pointers(lists[0], sizes[0], table)
     _copy_pointers(lists[1], sizes[1], table.offset(sizes[0], POINTER))
-    program = _follow(_follow(_follow(_follow(frame, _FRAME_ATTRS), 0), _SCALAR_VALUE), 0)
-    message = f.call_for(POINTER, program, table, frame)  # A GPU's asks the frame for its stream.
+    ticket = f.load(_follow(_follow(_follow(frame, _FRAME_ATTRS), 0), _SCALAR_VALUE), S64)
+    rows = _TABLE.read(f, 0).cast("inttoptr", POINTER)
+    row = rows.offset((ticket & programs.ROWS - 1) * programs.ROW_WORDS, S64)
+    is_known = f.load(row.offset(programs.TICKET, S64), S64).equals(ticket) & (ticket > 0)
+    (message,) = f.switch(
+        is_known, [lambda: [_call(row, table, frame)], lambda: [native.c_string(f, _NO_PROGRAM)]]
+    )
     return f.switch(
         message.differs(0), [lambda: [_error(frame, message)], lambda: [message]], rare=True
     )
+
+
+def _call(row: Value, table: Value, frame: Value) -> Value:
+    f = row.f
+    program = f.load(row.offset(programs.ADDRESS, S64), POINTER)
+    donates = f.load(row.offset(programs.DONATES, S64), S64).differs(0)
+    message = f.call_for(POINTER, program, table, frame)  # A GPU's asks the frame for its stream.
+    f.when(donates & message.equals(0), lambda: f.call(POSTPONE_SIGNALS))
+    return message
 
 
 def _copy_pointers(buffers: Value, count: Value, table: Value) -> None:

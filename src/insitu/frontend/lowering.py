@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from jax._src import core, effects
 from jax._src.interpreters import mlir
@@ -20,7 +20,7 @@ from insitu.cache import once
 from insitu.callouts.callout import TARGETS, register_custom_call
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
-from insitu.frontend import handler
+from insitu.frontend import handler, programs
 from insitu.frontend.constants import hoisting_constants
 from insitu.frontend.custom_call import emit_call
 from insitu.frontend.marks import Mark, note_callee, options_for
@@ -37,6 +37,7 @@ _CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
 _AMONG_DEVICES = re.compile(
     rf'"{TO_GLOBAL}"| (partition-id|{"|".join((*COLLECTIVES, RAGGED))})(-start)?\('
 )
+_DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 _BUILT_INTO_JAXLIB = ("lapack_", "cpu_", "xla_", "tridiagonal_")
 
 _DEFAULT_ENTRY = mlir._lowerings[jit_p]
@@ -51,7 +52,7 @@ class NeedsRanks(Error):
 
 @dataclass(frozen=True)
 class Platform:
-    """How XLA reaches a back end. `connect` gives a custom call's target and its one attribute."""
+    """How XLA reaches a back end. `connect` gives a custom call's target and code's address."""
 
     backend: Callable[[str], Backend]  # by mode
     connect: Callable[[Executable], tuple[str, int]]
@@ -62,7 +63,7 @@ class Compiled:
     """Goes among the host callbacks of the XLA program that calls it, and is itself never called.
 
     XLA keeps those for exactly as long as that program. It also runs a program that has any on the
-    calling thread, and leaves it out of its own disk cache, where our address would go stale.
+    calling thread. JAX keeps it too, and would pickle it with that program.
     """
 
     name: str
@@ -71,6 +72,13 @@ class Compiled:
 
     def __call__(self) -> None:
         raise NotImplementedError
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            f"an executable that calls insitu's {self.name} cannot be serialised, as that code is"
+            " only in this process: store a jax.export of the function, and give its `call` to"
+            " insitu.jit"
+        )
 
 
 def _cuda() -> Platform:
@@ -133,6 +141,19 @@ def _is_own(module: Any) -> bool:
     )
 
 
+def _donates(module: Any) -> bool:
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    arguments = main.arg_attrs if "arg_attrs" in main.attributes else []
+    return any(mark in argument for argument in arguments for mark in _DONATED)
+
+
+def _identity(mark: Mark, lowered: Any) -> bytes:
+    """A module has only the numbers of its callbacks, so one with any is like no other."""
+    if lowered.host_callbacks:
+        return os.urandom(16)
+    return ascii(mark).encode() + mlir.module_to_bytecode(lowered.module)
+
+
 def _lower_apart(
     outer: Any, name: str, jaxpr: Any, ordered: list[Any], donated: Sequence[bool]
 ) -> tuple[Any, Constants]:
@@ -169,11 +190,15 @@ class _Callee:
         self.constants = constants
         if mark.mode == "strict":
             refuse_loop_copies(self.executable.report)
-        self.target, self.program = platform.connect(self.executable)
+        self.target, address = platform.connect(self.executable)
+        self.ticket = programs.enter(
+            self.executable, _identity(mark, lowered), address, _donates(outer.module)
+        )
         main: Any = ir.SymbolTable(lowered.module.operation)["main"]  # in a context of its own
         self.result_types = [ir.Type.parse(str(each)) for each in main.type.results]
         compiled = Compiled(mark.name, self.executable, lowered.keepalive)
         outer.add_host_callback(compiled)
+        outer.add_keepalive(compiled)
         for listener in LISTENERS:
             listener(compiled)
 
@@ -183,7 +208,7 @@ class _Callee:
             given += mlir.ir_constants(value, const_lowering=ctx.const_lowering, aval=aval)
         given += operands
         aliases = self.executable.aliases
-        return emit_call(self.target, self.program, given, self.result_types, aliases, has_effects)
+        return emit_call(self.target, self.ticket, given, self.result_types, aliases, has_effects)
 
 
 def compile_module(

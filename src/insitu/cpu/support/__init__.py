@@ -9,7 +9,7 @@ from insitu.cache import once
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.cpu import native
-from insitu.cpu.support import arenas, calls, interrupts, pace, pool, python
+from insitu.cpu.support import arenas, calls, interrupts, pace, pool, postponing, python
 from insitu.cpu.support.pool import RUN_TASKS
 from insitu.cpu.support.system import LINE
 
@@ -18,7 +18,7 @@ __all__ = ["LINE", "RUN_TASKS", "load_support"]
 
 def support_for(target: Target) -> Unit:
     unit = Unit(target)
-    for part in (python, interrupts, arenas, calls, pool, pace):
+    for part in (python, interrupts, postponing, arenas, calls, pool, pace):
         part.define(unit)
     return unit
 
@@ -44,5 +44,6 @@ for _name in (
     calls.RUN_PROGRAM,
     calls.CALL_OUT,
     interrupts.ALLOW_INTERRUPTS,
+    postponing.POSTPONE_SIGNALS,
 ):
     native.provide(_name, lambda name: load_support().address(name))

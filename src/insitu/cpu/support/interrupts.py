@@ -30,10 +30,10 @@ DUE_TICKS = 2  # The first may come at any time.
 IDLE_TICKS = 10  # With this many unserved the watcher ends, and the next call starts another.
 
 _SERVE_TICK = "serve_tick"
-_TICK = signal.SIGURG  # ignored by default, and hardly ever used
+TICK = signal.SIGURG  # ignored by default, and hardly ever used
 _MAIN_THREAD, _ALLOWED, _UNSERVED, _HAS_HANDLER = range(0, 32, 8)
 _STATE = Shared("interrupts", 32)
-_SIGNAL_SET_BYTES, _SIGNAL_ACTION_BYTES = 128, 256
+_SIGNAL_SET_BYTES, SIGNAL_ACTION_BYTES = 128, 256
 
 
 def hold_interrupts(f: Function) -> Callable[[], None]:
@@ -56,16 +56,16 @@ def start(library: native.Library) -> None:
     """Also after a fork, which ends the watcher and may change the main thread."""
     state = (ctypes.c_uint64 * 4).from_address(library.address(_STATE.name))
     libc, handler = ctypes.CDLL(None), library.address("handle_tick")
-    action = (ctypes.c_uint64 * (_SIGNAL_ACTION_BYTES // 8))()
-    libc.sigaction(_TICK, None, action)
+    action = (ctypes.c_uint64 * (SIGNAL_ACTION_BYTES // 8))()
+    libc.sigaction(TICK, None, action)
     if action[0] in (signal.SIG_DFL, signal.SIG_IGN, handler):  # Else someone needs that signal.
-        libc.signal(_TICK, ctypes.c_void_p(handler))
+        libc.signal(TICK, ctypes.c_void_p(handler))
         state[_HAS_HANDLER // 8] = 1
     state[_MAIN_THREAD // 8] = threading.main_thread().ident or 0
     state[_UNSERVED // 8] = IDLE_TICKS
 
 
-def _on_main_thread(f: Function) -> Value:
+def on_main_thread(f: Function) -> Value:
     return f.call_for(S64, "pthread_self").equals(_STATE.read(f, _MAIN_THREAD))
 
 
@@ -73,7 +73,7 @@ def _watch(unit: Unit) -> None:
     f = Function(unit, [S64])
 
     def send() -> None:
-        f.call("pthread_kill", _STATE.read(f, _MAIN_THREAD), f.constant(S32, _TICK))
+        f.call("pthread_kill", _STATE.read(f, _MAIN_THREAD), f.constant(S32, TICK))
 
     def tick(_: Values) -> Values:
         f.call("usleep", f.constant(S32, TICK_MICROSECONDS))
@@ -93,7 +93,7 @@ def _restart_ticks(unit: Unit) -> None:
         has_ended = _STATE.update(f, "xchg", _UNSERVED, 0) >= IDLE_TICKS
         f.when(has_ended, lambda: start_thread(f, "watch", f.index(0)))
 
-    f.when(_STATE.read(f, _UNSERVED).differs(0), lambda: f.when(_on_main_thread(f), restart))
+    f.when(_STATE.read(f, _UNSERVED).differs(0), lambda: f.when(on_main_thread(f), restart))
     unit.define(f, RESTART_TICKS, "internal")
 
 
@@ -117,11 +117,12 @@ def _handle_tick(unit: Unit) -> None:
     def serve() -> None:
         ticks = f.allocate(_SIGNAL_SET_BYTES)  # We may never return, which would unblock them.
         f.call("sigemptyset", ticks)
-        f.call("sigaddset", ticks, f.constant(S32, _TICK))
+        f.call("sigaddset", ticks, f.constant(S32, TICK))
         f.call("pthread_sigmask", f.constant(S32, signal.SIG_UNBLOCK), ticks, ticks.like(0))
         f.call(_SERVE_TICK)
 
-    f.when(_on_main_thread(f) & _STATE.read(f, _ALLOWED).differs(0), serve)
+    is_due = _STATE.read(f, _UNSERVED) >= DUE_TICKS  # Else it is not the watcher's signal.
+    f.when(on_main_thread(f) & _STATE.read(f, _ALLOWED).differs(0) & is_due, serve)
     unit.define(f, "handle_tick")
 
 
@@ -136,5 +137,5 @@ def _allow(unit: Unit) -> None:
         f.when(is_due, lambda: f.call(_SERVE_TICK), rare=True)
         return [before]
 
-    f.returns(*f.switch(_on_main_thread(f), [change, lambda: [f.index(0)]]))
+    f.returns(*f.switch(on_main_thread(f), [change, lambda: [f.index(0)]]))
     unit.define(f, ALLOW_INTERRUPTS)
