@@ -65,6 +65,45 @@ def test_limits(opcode, z, expected):
     assert apply(opcode, "c64", [z])[0] == [expected]
 
 
+SPECIAL_PARTS = [np.nan, *(sign * x for x in (0.0, 0.5, 2, 200, 3e38, np.inf) for sign in (1, -1))]
+IN_C = [
+    "sqrt",
+    "exponential",
+    "log",
+    "sinh",
+    "cosh",
+    "tanh",
+    "sine",
+    "cosine",
+    "tan",
+    "asin",
+    "acos",
+    "asinh",
+    "acosh",
+    "atanh",
+]
+
+
+@pytest.mark.parametrize("dtype", ["c64", "c128"])
+@pytest.mark.parametrize("opcode", IN_C)
+def test_infinities_nan_and_huge_parts_give_what_c_gives(opcode, dtype):
+    """Beside a NaN, C leaves the sign of an infinity or of a right angle open."""
+    z = np.array([complex(x, y) for x in SPECIAL_PARTS for y in SPECIAL_PARTS], np.complex64)
+    got, want = apply(opcode, dtype, z)
+    for ours, theirs in ((got.real, want.real), (got.imag, want.imag)):
+        ours, theirs = (np.where(np.isnan(want), abs(x), x) for x in (ours, theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=2e-6, atol=1e-37)
+
+
+def test_functions_beyond_c_at_infinite_and_huge_numbers():
+    inf, huge = np.inf, 3e38 + 3e38j
+    assert apply("power", "c64", [inf, inf], [2, 0.5])[0].tolist() == [inf, inf]
+    assert apply("exponential-minus-one", "c64", [complex(-inf, inf)])[0] == [-1]
+    assert apply("logistic", "c64", [complex(inf, inf)])[0] == [1]
+    np.testing.assert_allclose(apply("sign", "c64", [huge])[0], huge / abs(huge), rtol=2e-7)
+    np.testing.assert_allclose(apply("rsqrt", "c64", [huge])[0], huge**-0.5, rtol=1e-6)
+
+
 def function(name, types, *lines):
     parameters = (f"p{n} = {dtype}[] parameter({n})" for n, dtype in enumerate(types.split()))
     return "\n".join([name + " {", *parameters, *lines, "}"])

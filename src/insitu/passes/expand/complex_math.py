@@ -11,6 +11,8 @@ from typing import Any
 from insitu.hlo.shape import DTYPES, Dims
 from insitu.passes.expand.terms import Operand, Term
 
+_FAR = 2.0**56
+
 
 @dataclass(frozen=True)
 class Complex:
@@ -61,6 +63,10 @@ def _is_infinite(x: Term) -> Term:
     return abs(x).equals(math.inf)
 
 
+def _is_finite(x: Term) -> Term:
+    return x.apply("is-finite")
+
+
 def _with_sign(size: Term, of: Term) -> Term:
     return (of.bitcast(DTYPES[f"s{of.dtype.bits}"]) < 0).select(-size, size)
 
@@ -104,20 +110,34 @@ def _divide(z: Complex, w: Complex) -> Complex:
     return result.where(result.re.differs(result.re) & result.im.differs(result.im), limit)
 
 
+def _over_abs(w: Complex, z: Complex) -> Complex:
+    """w / |z|, in two steps, as |z| may overflow."""
+    larger, rest = _larger_part(z)
+    root = (rest + 1).apply("sqrt")
+    return Complex(w.re / larger / root, w.im / larger / root)
+
+
 def _sign(z: Complex) -> Complex:
-    size = _abs(z)
-    return Complex(z.re / size, z.im / size).where(z.is_zero(), z.like(0))
+    return _over_abs(z, z).where(z.is_zero(), z.like(0))
+
+
+def _has_no_angle(z: Complex) -> Term:
+    """Whether exp(z) is zero or infinite, in a direction that is not defined."""
+    return _is_infinite(z.re) & ~_is_finite(z.im)
 
 
 def _exp(z: Complex) -> Complex:
     root = (z.re * 0.5).apply("exponential")  # The whole may overflow where the result does not.
     cosine, sine = z.im.apply("cosine"), z.im.apply("sine")
-    return Complex(root * cosine * root, z.im.equals(0).select(z.im, root * sine * root))
+    result = Complex(root * cosine * root, z.im.equals(0).select(z.im, root * sine * root))
+    limit = Complex(root, root.equals(0).select(root, math.nan))
+    return result.where(_has_no_angle(z), limit)
 
 
 def _expm1(z: Complex) -> Complex:
     grown, half_sine = z.re.apply("exponential-minus-one"), (z.im * 0.5).apply("sine")
-    return Complex(grown * z.im.apply("cosine") - half_sine * half_sine * 2, _exp(z).im)
+    near, far = grown * z.im.apply("cosine") - half_sine * half_sine * 2, _exp(z)
+    return Complex(_is_finite(near).select(near, far.re - 1), far.im)
 
 
 def _log(z: Complex) -> Complex:
@@ -143,37 +163,48 @@ def _sqrt(z: Complex) -> Complex:
 
 
 def _rsqrt(z: Complex) -> Complex:
-    root, size = _sqrt(z), _abs(z)
-    result = Complex(root.re / size, -root.im / size)
+    root = _sqrt(z)
+    result = _over_abs(Complex(root.re, -root.im), z)
     return result.where(z.is_zero(), z.like(math.inf, math.nan)).where(z.is_infinite(), z.like(0))
 
 
 def _power(z: Complex, w: Complex) -> Complex:
-    result = _exp(_log(z) * w).where(z.is_zero() & (w.re > 0), z.like(0))
+    log = _log(z)
+    angle = _unless_zero(log.re, w.im) + _unless_zero(log.im, w.re)
+    result = _exp(Complex((log * w).re, angle)).where(z.is_zero() & (w.re > 0), z.like(0))
     is_one = z.re.equals(1) & z.im.equals(0)
     return result.where(w.is_zero() | is_one, z.like(1))
 
 
-def _unless_zero(factor: Term, other: Term) -> Term:
-    """A product in which an exact zero wins over an overflow."""
-    return (factor.equals(0) & _is_infinite(other)).select(factor, factor * other)
+def _unless_zero(x: Term, y: Term) -> Term:
+    """A product in which an exact zero wins over an infinity or a NaN."""
+    product = x * y
+    return product.differs(product).select(
+        x.equals(0).select(x, y.equals(0).select(y, product)), product
+    )
+
+
+def _hyperbolic(z: Complex, with_cosine: str, with_sine: str) -> Complex:
+    size = z.re.apply(with_cosine)
+    re = _has_no_angle(z).select(size, _unless_zero(size, z.im.apply("cosine")))
+    return Complex(re, _unless_zero(z.im.apply("sine"), z.re.apply(with_sine)))
 
 
 def _sinh(z: Complex) -> Complex:
-    rising = _unless_zero(z.im.apply("sine"), z.re.apply("cosh"))
-    return Complex(z.re.apply("sinh") * z.im.apply("cosine"), rising)
+    return _hyperbolic(z, "sinh", "cosh")
 
 
 def _cosh(z: Complex) -> Complex:
-    rising = _unless_zero(z.im.apply("sine"), z.re.apply("sinh"))
-    return Complex(z.re.apply("cosh") * z.im.apply("cosine"), rising)
+    return _hyperbolic(z, "cosh", "sinh")
 
 
 def _tanh(z: Complex) -> Complex:
     """By the addition formula, with 1 - tanh² taken as 1 / cosh² so that nothing cancels."""
-    level, tangent, cosh = z.re.apply("tanh"), z.im.apply("tan"), z.re.apply("cosh")
+    level, cosh = z.re.apply("tanh"), z.re.apply("cosh")
+    tangent = _has_no_angle(z).select(0, z.im).apply("tan")
     scale = (level * tangent) * (level * tangent) + 1
-    return Complex(level * (tangent * tangent + 1) / scale, tangent / cosh / cosh / scale)
+    re = z.re.equals(0).select(z.re, level * (tangent * tangent + 1) / scale)
+    return Complex(re, z.im.equals(0).select(z.im, tangent / cosh / cosh / scale))
 
 
 def _inverse_cosine_parts(z: Complex) -> tuple[Complex, Complex]:
@@ -181,19 +212,48 @@ def _inverse_cosine_parts(z: Complex) -> tuple[Complex, Complex]:
     return _sqrt((-z).shifted(1)), _sqrt(z.shifted(1))
 
 
+def _is_far(z: Complex) -> Term:
+    """Whether 1 is lost beside z², so that the inverse functions are logarithms."""
+    return (abs(z.re) > _FAR) | (abs(z.im) > _FAR)
+
+
+def _log_of_twice(z: Complex) -> Complex:
+    return _log(z).shifted(math.log(2))
+
+
 def _asin(z: Complex) -> Complex:
     p, q = _inverse_cosine_parts(z)
-    return Complex(z.re.apply("atan2", (p * q).re), (p.re * q.im - p.im * q.re).apply("asinh"))
+    near = Complex(z.re.apply("atan2", (p * q).re), (p.re * q.im - p.im * q.re).apply("asinh"))
+    far = Complex(z.re.apply("atan2", abs(z.im)), _with_sign(_log_of_twice(z).re, z.im))
+    result = near.where(_is_far(z), far)
+    return Complex(z.re.equals(0).select(z.re, result.re), result.im)
 
 
 def _acos(z: Complex) -> Complex:
     p, q = _inverse_cosine_parts(z)
-    return Complex(p.re.apply("atan2", q.re) * 2, (q.re * p.im - q.im * p.re).apply("asinh"))
+    near = Complex(p.re.apply("atan2", q.re) * 2, (q.re * p.im - q.im * p.re).apply("asinh"))
+    log = _log_of_twice(z)
+    result = near.where(_is_far(z), Complex(abs(log.im), -_with_sign(log.re, z.im)))
+    return Complex(z.re.equals(0).select(math.pi / 2, result.re), result.im)
 
 
 def _acosh(z: Complex) -> Complex:
     angle = _acos(z)
     return Complex(abs(angle.im), _with_sign(angle.re, z.im))
+
+
+def _atanh(z: Complex) -> Complex:
+    """Half of log(1 + z) - log(1 - z), whose real parts cancel except near the poles."""
+    logs, size = (_log1p(z) - _log1p(-z)).scaled(0.5), abs(z.re)
+    from_pole = (size - 1) * (size - 1) + z.im * z.im
+    re = _with_sign((size * 4 / from_pole).apply("log-plus-one") * 0.25, z.re)
+    re = _is_far(z).select(_over_abs(_over_abs(z, z), z).re, (from_pole < 0.25).select(logs.re, re))
+    is_zero = z.is_infinite() | z.re.equals(0)
+    is_right_angle = z.is_infinite() & z.im.equals(z.im)
+    return Complex(
+        is_zero.select(_with_sign(z.re.like(0), z.re), re),
+        is_right_angle.select(_with_sign(z.im.like(math.pi / 2), z.im), logs.im),
+    )
 
 
 def _atan2(y: Complex, x: Complex) -> Complex:
@@ -235,5 +295,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
     "asinh": lambda z: _asin(z.times_i()).over_i(),
     "acosh": _acosh,
-    "atanh": lambda z: (_log1p(z) - _log1p(-z)).scaled(0.5),
+    "atanh": _atanh,
 }
