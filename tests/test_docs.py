@@ -9,7 +9,7 @@ import insitu
 from insitu import cli
 from insitu.callouts import callout
 from insitu.cpu import backend, resources
-from insitu.hlo import scanner, verifier
+from insitu.hlo import growth, scanner, verifier
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -65,7 +65,8 @@ def test_the_reference_has_every_public_name_option_and_variable():
 def test_the_limits_are_those_of_the_code():
     stated = re.findall(r"(?m)\| ([\d,]+) \|$", (ROOT / "docs/limits.md").read_text())
     assert [int(number.replace(",", "")) for number in stated] == [
-        *(verifier.MAX_INSTRUCTIONS, verifier.MAX_NESTING, verifier.MAX_CALL_DEPTH),
+        *(verifier.MAX_INSTRUCTIONS, growth.MAX_VALUES_PER_CHARACTER),
+        *(verifier.MAX_NESTING, verifier.MAX_CALL_DEPTH),
         *(
             scanner.MAX_TUPLE_DEPTH,
             scanner.MAX_RANK,

@@ -86,7 +86,7 @@ def test_nesting_compiles_up_to_the_limit_and_is_refused_beyond(limit, step):
         insitu.compile(chain(limit + 1, step))
 
 
-def test_calls_that_would_inline_exponentially_are_refused():
+def test_a_long_text_too_has_a_limit_on_what_its_calls_inline_to():
     twice = "y = s32[] call(x), to_apply=INNER z = s32[] call(y), to_apply=INNER"
     with pytest.raises(Error, match="more than 4,000,000 instructions"):
-        insitu.compile(chain(40, twice))
+        insitu.compile(chain(20, twice) + " " * 300_000)

@@ -7,6 +7,7 @@ from typing import Any
 
 from insitu.hlo import attributes
 from insitu.hlo.frames import Frames
+from insitu.hlo.growth import Growth
 from insitu.hlo.ir import Computation, Document, Instruction, Module, Origin
 from insitu.hlo.literals import COMMENT, parse_literal
 from insitu.hlo.ops import LEFT_OUT, OPS, TAKE_DECLARED_SHAPE, Kind
@@ -55,7 +56,7 @@ class _Parser(Scanner):
         self.known_sources: dict[str | None, str | None] = {None: None}
         self.header = self.accept(_HEADER)
         self.options = {key: value for key, value, _ in self.raw_attributes()}
-        self.frames = Frames(self)
+        self.frames, self.growth = Frames(self), Growth(self.text)
 
     def module(self) -> Module:
         header, attrs, entry = self.header, self.options, None
@@ -64,6 +65,7 @@ class _Parser(Scanner):
             if head[2] in self.computations or (head[1] and entry):
                 self.fail(f"a second {'ENTRY' if head[1] else '%' + head[2]}", head.start())
             last = self.computations[head[2]] = self.computation(head[2])
+            self.growth.check_computation(last)
             entry = last if head[1] else entry
             if self.accept(END):
                 break
@@ -164,6 +166,7 @@ class _Parser(Scanner):
         inst.origin = Origin(self.document, offset, source)
         if is_inferred:
             inst.shape = result_shape(inst)
+            self.growth.check_shape(inst)
         return inst
 
     def operands(self) -> list[Instruction]:

@@ -125,6 +125,16 @@ class Shape:
         """The number of elements of an array."""
         return math.prod(self.dims)
 
+    @cached_property
+    def parts(self) -> int:
+        """The number of arrays and tuples in it, with itself."""
+        return 1 + sum(element.parts for element in self.elements)
+
+    @cached_property
+    def depth(self) -> int:
+        """How deeply its tuples nest."""
+        return self.is_tuple + max((element.depth for element in self.elements), default=0)
+
     @property
     def bytes(self) -> int:
         return self.size * self.dtype.bytes

@@ -115,6 +115,7 @@ def _operand_access(inst: Instruction, number: int, access: _Access, ordinal: in
         repeats = any(w.stride < w.size for w in inst.attrs["window"])
     else:
         repeats = operand.shape.size < inst.shape.size and inst.opcode in ("broadcast", "gather")
+    ordinal = ordinal * len(inst.operands) + number  # An array may be given twice.
     return _Access(inst, ordinal, access.repeats or repeats, access.by_product)
 
 

@@ -21,6 +21,8 @@ from insitu.passes.expand import stepwise
 from insitu.passes.patterns import is_scalar_code
 from insitu.passes.rewrite import Rewriter, Rules
 
+MAX_UNROLLED_INSTRUCTIONS = 2000
+
 # An array is a NumPy array of the scalar instructions that give its elements.
 Arrays = Sequence[Array]
 
@@ -86,6 +88,8 @@ def _reduce(b: Builder, inst: Instruction, given: Arrays) -> Arrays:
     for at in np.ndindex(results[0].shape):
         totals = given[count:]
         for terms in zip(*(x[*at, ...].flat for x in inputs), strict=True):
+            if len(b.instructions) > MAX_UNROLLED_INSTRUCTIONS:  # Nested reductions multiply.
+                raise _CannotUnroll(inst)
             totals = _call(b, inst.called[0], [*totals, *(_held([term]) for term in terms)])
         for result, total in zip(results, totals, strict=True):
             result[at] = total.item()

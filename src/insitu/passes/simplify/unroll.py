@@ -11,6 +11,7 @@ from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_TRIPS = 8
 MAX_UNROLLED_INSTRUCTIONS = 600
+MAX_UNROLLED_IN_ALL = 4000  # with movement and reducers, which nested loops would multiply too
 
 
 def unroll_short_loop(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -56,6 +57,8 @@ def _is_short(body: Computation, trips: int) -> bool:
     work = [step for step in body.instructions if kind_of(step) is not Kind.STRUCTURE]
     size = sum(kind_of(step) is not Kind.MOVEMENT for step in work)
     is_small_enough = trips <= MAX_TRIPS and trips * size <= MAX_UNROLLED_INSTRUCTIONS
+    in_all = len(work) + sum(len(each.instructions) for step in work for each in step.called)
+    is_small_enough &= trips * in_all <= MAX_UNROLLED_IN_ALL
     return is_small_enough and all(map(_fuses_when_unrolled, work))
 
 
