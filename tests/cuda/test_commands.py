@@ -237,10 +237,13 @@ def test_missing_kernel_is_an_error(device):
 def test_handler_that_takes_a_stream_is_traced_once_for_each_set_of_addresses(device):
     hlo = f"HloModule m ENTRY e {{ a = {A} parameter(0)  z = {A} {CALL}  ROOT y = {A} negate(z) }}"
     traces, executable = register_doubling(device), compile_for(device, hlo)
-    calls = [[DeviceArray.of(device, x) for x in random_arguments(hlo, seed)] for seed in range(2)]
-    for given in calls * 2:
-        np.testing.assert_array_equal(executable(*given)[0], -2 * np.asarray(given[0]))
-    assert len(traces) == 2
+    arguments = [DeviceArray.of(device, *random_arguments(hlo, seed)) for seed in range(2)]
+    calls = [(x, x.copy()) for x in arguments]  # A result that each call made could land anywhere.
+    for x, result in calls * 2:
+        with device.current():
+            executable.commands.launch(device, [x.address, result.address], device.stream)
+        np.testing.assert_array_equal(result, -2 * np.asarray(x))
+    assert [given for given, _ in traces] == [x.address for x, _ in calls]
     with pytest.raises(insitu.Error, match="only on a GPU"):
         insitu.compile(hlo)(*random_arguments(hlo))
 

@@ -20,6 +20,7 @@ class Memory:
     def __init__(self, capacity):
         self.capacity, self.used = capacity, 0
         self.blocks, self._starts, self._table = {}, [], None
+        self._freed = []  # kept, so that no test depends on whether an address comes back
 
     def allocate(self, size):
         require(size > 0, "an allocation of 0 bytes")
@@ -35,7 +36,8 @@ class Memory:
 
     def free(self, address):
         require(address in self.blocks, f"{address:#x} is not an allocation")
-        self.used -= self.blocks.pop(address).size
+        self._freed.append(self.blocks.pop(address))
+        self.used -= self._freed[-1].size
         self._starts.remove(address)
         self._table = None
 
