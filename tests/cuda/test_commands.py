@@ -269,6 +269,21 @@ def test_python_runs_between_graphs(device, hlo, command):
     assert commands_of(executable, command)
 
 
+def test_native_code_for_the_host_sees_the_layouts_that_it_declared(device):
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+    def copy_memory(out, inputs):
+        ctypes.memmove(out, inputs[0], 3)
+
+    insitu.register_custom_call("doubled", copy_memory)
+    hlo = """ENTRY e {
+      x = u4[2,3] parameter(0)
+      ROOT y = u8[3] custom-call(x), custom_call_target="doubled",
+        operand_layout_constraints={u4[2,3]{0,1}}
+    }"""
+    x = np.array([[1, 2, 3], [4, 5, 6]], jnp.uint4)
+    assert compile_for(device, hlo)(x)[0].tolist() == [0x41, 0x52, 0x63]
+
+
 @pytest.mark.parametrize(("hlo", "command"), IN_CONTROL_FLOW)
 def test_host_drives_what_is_around_a_capture_that_no_body_can_hold(simulated, hlo, command):
     device = simulated_device(simulated)

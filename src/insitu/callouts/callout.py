@@ -11,6 +11,7 @@ from typing import Any
 from insitu.callouts.config import parse_config
 from insitu.errors import Error
 from insitu.hlo import HloError, Instruction, Shape
+from insitu.hlo.shape import U8, array_shape
 
 JAX_CALLBACKS = ("xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback")
 FEEDS = ("infeed", "outfeed")
@@ -35,6 +36,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def capsule_address(capsule: object) -> int:
+    return int(_capsule_pointer(capsule, _capsule_name(capsule)))
+
+
 def register_custom_call(name: str, target: Any, backend: str = "cpu") -> None:
     """Say what `custom-call` runs for this `custom_call_target`, in programs compiled from now on.
 
@@ -47,8 +52,7 @@ def register_custom_call(name: str, target: Any, backend: str = "cpu") -> None:
     if backend not in ("cpu", "cuda"):
         raise Error(f"unknown backend {backend!r}: choose 'cpu' or 'cuda'")
     if type(target).__name__ == "PyCapsule":
-        address = _capsule_pointer(target, _capsule_name(target))
-        TARGETS[name] = NativeTarget(address, target, backend == "cuda")
+        TARGETS[name] = NativeTarget(capsule_address(target), target, backend == "cuda")
     elif isinstance(target, ctypes._CFuncPtr | ctypes.c_void_p | int) and target:  # type: ignore[attr-defined]
         address = ctypes.cast(target, ctypes.c_void_p).value or 0
         TARGETS[name] = NativeTarget(address, target, backend == "cuda")
@@ -123,3 +127,15 @@ def _declared_shapes(inst: Instruction) -> tuple[list[Shape], list[Shape]]:
 def storage_order(shape: Shape) -> list[int]:
     """The axes from the slowest to the fastest."""
     return list(reversed(shape.layout) if shape.layout else range(shape.rank))
+
+
+def elements_per_byte(shape: Shape) -> int:
+    """Native code expects narrow elements to be packed, as XLA has them, the first lowest."""
+    return 8 // shape.dtype.bits if shape.dtype.bits in (2, 4) else 1
+
+
+def stored_shape(shape: Shape) -> Shape:
+    """The row-major array that has the bytes which native code expects."""
+    if (count := elements_per_byte(shape)) > 1:
+        return array_shape(U8, (-(-shape.size // count),))
+    return shape.with_dims(shape.dims[axis] for axis in storage_order(shape))

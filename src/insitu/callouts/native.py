@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from insitu.callouts.callout import Callout, NativeTarget, storage_order
+from insitu.callouts import ffi_api
+from insitu.callouts.callout import (
+    Callout,
+    NativeTarget,
+    elements_per_byte,
+    storage_order,
+    stored_shape,
+)
 from insitu.callouts.config import unquote
 from insitu.errors import Error
 from insitu.hlo.shape import DTYPE_OF_NUMPY, Array, Shape
@@ -29,13 +36,11 @@ _TYPE_NAMES = """
     f8e4m3fn s4 u4 f8e4m3b11fnuz f8e5m2fnuz f8e4m3fnuz s2 u2 f8e4m3 f8e3m4 s1 u1 f4e2m1fn f8e8m0fnu
     buffer f6e3m2fn f6e2m3fn f8e5m3fnu
 """
-_TYPE_CODES = {name: code for code, name in enumerate(_TYPE_NAMES.split())}
+_TYPE_CODES = {name: code for code, name in enumerate(_TYPE_NAMES.split())} | {"f8e5m3fnu": 37}
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
-_IS_BUFFER, _EXECUTE, _API_VERSION, _API_FUNCTIONS = 1, 3, (0, 3), 18
+_IS_BUFFER, _EXECUTE = 1, 3
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_uint64] * ARGUMENTS)
-_ApiFunction = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
-_errors: dict[int, ctypes.Array[ctypes.c_char]] = {}  # An error is the address of its message.
 
 
 class _Word(NamedTuple):
@@ -46,6 +51,10 @@ class _Word(NamedTuple):
 class NativeCall:
     def __init__(self, callout: Callout, target: NativeTarget) -> None:
         self.callout, self.target = callout, target
+        self.address = ffi_api.invoke_address() if callout.is_typed else target.address
+        for shape in (*callout.operands, *callout.results):
+            if shape.dtype.name not in _TYPE_CODES:
+                raise Error(f"{callout.description}: native code cannot take or give {shape}")
         self._kept: list[Array] = []
         self._words = [_Word(0)] * (ARGUMENTS + _STATUS_WORDS)
         arguments = self._typed_arguments() if callout.is_typed else self._plain_arguments()
@@ -54,22 +63,21 @@ class NativeCall:
 
     def fail(self, outcome: int) -> None:
         """`outcome` is what a handler returned, or the first word of the older status."""
-        message = _errors.pop(outcome, None)
-        reason = f": {message.value.decode(errors='replace')}" if message else ""
+        reason = f": {ffi_api.take_message(outcome)}" if self.callout.is_typed else ""
         raise Error(f"{self.callout.description} failed{reason}")
 
     def __call__(self, operands: list[Array]) -> list[Array]:
         """Call it from Python, as the interpreter does."""
-        operands = list(map(_laid_out, self.callout.operands, operands))
-        results = [_laid_out(x, np.zeros(x.dims, x.dtype.numpy)) for x in self.callout.results]
-        self.on_pointers([x.ctypes.data for x in (*operands, *results)])
-        return results
+        given = list(map(_stored, self.callout.operands, operands))
+        made = [np.zeros(x.dims, x.dtype.numpy) for x in map(stored_shape, self.callout.results)]
+        self.on_pointers([x.ctypes.data for x in (*given, *made)])
+        return list(map(_restored, self.callout.results, made))
 
     def on_pointers(self, addresses: Sequence[int], stream: int = 0) -> None:
         block = np.empty_like(self.values)
         bases = np.array([0, block.ctypes.data, *addresses, stream], np.uint64)
         block[:] = self.values + bases[self.sources]
-        returned = _Function(self.target.address)(*block[:ARGUMENTS].tolist())
+        returned = _Function(self.address)(*block[:ARGUMENTS].tolist())
         if outcome := returned if self.callout.is_typed else int(block[STATUS]):
             self.fail(outcome)
 
@@ -110,12 +118,12 @@ class NativeCall:
     def _typed_arguments(self) -> list[_Word]:
         operands, results = self._pointers()
         frame = [
-            *(0, _API.ctypes.data, self._stream(), _EXECUTE),
+            *(0, ffi_api.table_address(), self._stream(), _EXECUTE),
             *self._buffers(self.callout.operands, operands),
             *self._buffers(self.callout.results, results),
             *self._dictionary(self.callout.attributes),
         ]
-        return [self._place([*_sized(frame), 0])]
+        return [self._place([*_sized(frame), 0]), _Word(self.target.address)]
 
     def _buffers(self, shapes: list[Shape], pointers: list[_Word]) -> list[Any]:
         buffers = [
@@ -142,51 +150,30 @@ class NativeCall:
         return (_ARRAY, [code, value.size, data]) if value.ndim else (_SCALAR, [code, data])
 
 
-def _laid_out(shape: Shape, array: Array) -> Array:
+def _stored(shape: Shape, array: Array) -> Array:
+    stored, count = array.transpose(storage_order(shape)).copy(), elements_per_byte(shape)
+    if count == 1:
+        return stored
+    codes = np.pad(stored.reshape(-1).view(np.uint8), (0, -shape.size % count))
+    shifted = (codes.reshape(-1, count) & (1 << shape.dtype.bits) - 1) << _shifts(shape)
+    packed: Array = shifted.sum(axis=1, dtype=np.uint8)
+    return packed
+
+
+def _restored(shape: Shape, stored: Array) -> Array:
     order = storage_order(shape)
-    return array.transpose(order).copy().transpose(np.argsort(order).tolist())
+    if elements_per_byte(shape) > 1:
+        codes = stored[:, None] >> _shifts(shape) & (1 << shape.dtype.bits) - 1
+        stored = codes.reshape(-1)[: shape.size].view(shape.dtype.numpy)
+    return stored.reshape([shape.dims[axis] for axis in order]).transpose(
+        np.argsort(order).tolist()
+    )
+
+
+def _shifts(shape: Shape) -> Array:
+    return np.arange(0, 8, shape.dtype.bits, dtype=np.uint8)
 
 
 def _sized(fields: list[Any]) -> list[Any]:
     """Every struct opens with its own size."""
     return [8 * (1 + len(fields)), *fields]
-
-
-def _new_error(text: bytes) -> int:
-    message = ctypes.create_string_buffer(text)
-    _errors[ctypes.addressof(message)] = message
-    return ctypes.addressof(message)
-
-
-def _create_error(arguments: Any) -> int:
-    return _new_error(ctypes.string_at(arguments[2]))
-
-
-def _describe_error(arguments: Any) -> None:
-    arguments[3] = arguments[2]
-
-
-def _destroy_error(arguments: Any) -> None:
-    _errors.pop(arguments[2], None)
-
-
-def _get_stream(arguments: Any) -> int | None:
-    arguments[3] = arguments[2]
-    return None if arguments[2] else _new_error(b"there is no stream on the CPU")
-
-
-def _refuse(_: Any) -> int:
-    return _new_error(b"insitu offers FFI handlers no context, state, threads or futures")
-
-
-def _new_api() -> tuple[Array, object]:
-    """The XLA_FFI_Api struct, and what keeps its functions alive."""
-    functions: list[Any] = [_create_error, _describe_error, _destroy_error, _refuse, _get_stream]
-    functions += [_refuse] * (_API_FUNCTIONS - len(functions))
-    callbacks = list(map(_ApiFunction, functions))
-    addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in callbacks]
-    version = _sized([0, _API_VERSION[0] | _API_VERSION[1] << 32])
-    return np.array(_sized([0, *version, 0, *addresses]), np.uint64), callbacks
-
-
-_API, _API_CALLBACKS = _new_api()

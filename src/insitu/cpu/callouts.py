@@ -63,7 +63,7 @@ class Binding:
         self._python = call.fail if isinstance(call, NativeCall) else _on_pointers(callout, call)
         fields = {calls.PYTHON: id(self._python)}
         if isinstance(call, NativeCall):
-            fields[calls.FUNCTION], fields[calls.WORDS] = call.target.address, len(call.values)
+            fields[calls.FUNCTION], fields[calls.WORDS] = call.address, len(call.values)
             fields[calls.VALUES] = call.values.ctypes.data
             fields[calls.SOURCES] = call.sources.ctypes.data
             fields[calls.IS_TYPED] = callout.is_typed

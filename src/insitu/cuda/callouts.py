@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from insitu.callouts import Callout, Host
-from insitu.callouts.callout import NativeTarget, storage_order
+from insitu.callouts.callout import NativeTarget, stored_shape
 from insitu.callouts.config import parse_config
 from insitu.callouts.native import NativeCall
 from insitu.cuda.commands import Callback, Handle, Launch
@@ -18,8 +18,7 @@ from insitu.cuda.device import Device, download, upload
 from insitu.cuda.layout import LIBRARY_ALIGNMENT, Place, Places
 from insitu.cuda.libraries.calls import Enqueue, LibraryCall
 from insitu.cuda.libraries.session import Session
-from insitu.hlo import HloError, Instruction, Shape
-from insitu.hlo.shape import Array
+from insitu.hlo import HloError, Instruction
 
 USER_KERNEL = "__gpu$xla.gpu.ptx"  # XLA's name for it
 
@@ -91,22 +90,21 @@ def host_call(inst: Instruction) -> Callable[[Places], Callback]:
 
 def _bind(callout: Callout, host: Host, device: Device) -> Callable[[Sequence[int], int], None]:
     call, count = host.bind(callout), len(callout.operands)
-
-    def order(shape: Shape) -> list[int]:
-        """Native code's operands are already stored in the layout that it declared."""
-        return storage_order(shape) if isinstance(call, NativeCall) else [*range(shape.rank)]
-
-    def fetch(shape: Shape, address: int, stream: int) -> Array:
-        stored = np.empty([shape.dims[axis] for axis in order(shape)], shape.dtype.numpy)
-        download(device, stored, address, stream)
-        return stored.transpose(np.argsort(order(shape)).tolist())
+    shapes = [*callout.operands, *callout.results]
+    if isinstance(call, NativeCall):  # Its operands are already stored as it expects.
+        shapes = list(map(stored_shape, shapes))
 
     def run(addresses: Sequence[int], stream: int) -> None:
         device.call("cuStreamSynchronize", stream)
-        given = zip(callout.operands, addresses[:count], strict=True)
-        results = call([fetch(shape, address, stream) for shape, address in given])
-        for shape, result, address in zip(callout.results, results, addresses[count:], strict=True):
-            upload(device, address, result.transpose(order(shape)).copy(), stream)
+        arrays = [np.zeros(shape.dims, shape.dtype.numpy) for shape in shapes]
+        for array, address in zip(arrays[:count], addresses[:count], strict=True):
+            download(device, array, address, stream)
+        if isinstance(call, NativeCall):
+            call.on_pointers([array.ctypes.data for array in arrays])
+        else:
+            arrays[count:] = [np.asarray(result, order="C") for result in call(arrays[:count])]
+        for array, address in zip(arrays[count:], addresses[count:], strict=True):
+            upload(device, address, array, stream)
 
     return run
 

@@ -11,18 +11,18 @@ from typing import Any, NoReturn
 
 from jax._src import core, effects
 from jax._src.interpreters import mlir
-from jax._src.lib import _jax, hlo, xla_client
+from jax._src.lib import _jax, hlo
 from jax.extend import source_info_util
 from jax.extend.core.primitives import jit_p
 from jax.extend.mlir import ir
 
 from insitu.cache import once
-from insitu.callouts.callout import TARGETS, register_custom_call
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
 from insitu.frontend import handler, programs
 from insitu.frontend.constants import hoisting_constants
 from insitu.frontend.custom_call import emit_call
+from insitu.frontend.ffi_targets import adopt_ffi_targets
 from insitu.frontend.marks import Mark, note_callee, options_for
 from insitu.hlo.collectives import COLLECTIVES, RAGGED, TO_GLOBAL
 from insitu.options import DEFAULTS, Options
@@ -33,12 +33,10 @@ Constants = list[tuple[Any, Any]]  # closed-over arrays, each with its abstract 
 
 _OWN_MODULE = "insitu."
 SHARDED = "insitu.sharded"  # the name of a function that XLA only partitions
-_CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
 _AMONG_DEVICES = re.compile(
     rf'"{TO_GLOBAL}"| (partition-id|{"|".join((*COLLECTIVES, RAGGED))})(-start)?\('
 )
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
-_BUILT_INTO_JAXLIB = ("lapack_", "cpu_", "xla_", "tridiagonal_")
 
 _DEFAULT_ENTRY = mlir._lowerings[jit_p]
 _TAKES_OUT_AVALS = "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).parameters
@@ -219,7 +217,7 @@ def compile_module(
     printing.print_metadata = True
     computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
     text = computation.as_hlo_module().to_string(printing)
-    _adopt_ffi_targets(text)
+    adopt_ffi_targets(text)
     if devices > 1 and _AMONG_DEVICES.search(text):
         raise NeedsRanks(
             "a function for several devices can only be called, and only in a script that"
@@ -229,14 +227,3 @@ def compile_module(
     if callbacks:
         executable.host.callbacks = callbacks
     return executable
-
-
-def _adopt_ffi_targets(text: str) -> None:
-    """Those that the user has given to `jax.ffi.register_ffi_target`."""
-    names = {name for name in _CUSTOM_CALL.findall(text) if not name.startswith(_BUILT_INTO_JAXLIB)}
-    if unknown := names - TARGETS.keys():
-        known = xla_client.custom_call_targets("cpu")
-        for name in unknown & known.keys():
-            stages = known[name] if isinstance(known[name], dict) else {"execute": known[name]}
-            if stages.keys() == {"execute"}:
-                register_custom_call(name, stages["execute"])
