@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from insitu import distributed, memory
     from insitu.callouts import register_custom_call
     from insitu.executable import compile
+    from insitu.exporter import export
     from insitu.frontend.jit import explain, jit, profile
     from insitu.frontend.scripts import enabled
 
@@ -25,6 +26,7 @@ __all__ = [
     "distributed",
     "enabled",
     "explain",
+    "export",
     "jit",
     "memory",
     "profile",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "compile": "executable",
     "enabled": "frontend.scripts",
+    "export": "exporter",
     "register_custom_call": "callouts",
     **dict.fromkeys(["explain", "jit", "profile"], "frontend.jit"),
 }

@@ -60,7 +60,7 @@ def compile_source(
     contents, name = contents_of(source)
 
     def build() -> Executable:
-        with _within_limits(), progress() as status:
+        with within_limits(), progress() as status:
 
             def note(stage: str, module: Module) -> None:
                 status.finish(stage, module.name)
@@ -77,7 +77,7 @@ def compile_source(
 
 
 @contextmanager
-def _within_limits() -> Iterator[None]:
+def within_limits() -> Iterator[None]:
     """Also holds off the garbage collector, which would scan the growing graph again and again."""
     was_enabled = gc.isenabled()
     gc.disable()

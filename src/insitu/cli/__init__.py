@@ -13,6 +13,10 @@ from insitu.errors import Error
 INTERRUPTED = 130
 
 _FILE = "HLO or StableHLO, or a Python script followed by its own arguments"
+_FILE_OR_FUNCTION = (
+    "HLO or StableHLO, or script.py:NAME for a function that takes the inputs, or that takes"
+    " nothing and returns (function, arguments)"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,18 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str, file: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("file", type=Path, metavar="FILE", help=file)
-        command.add_argument("--backend", default="cpu", help="cpu (the default) or cuda")
         return command
 
     run = add("run", "compile a program and run it", _FILE)
     explain = add("explain", "report a program's copies and scratch memory", _FILE)
-    bench = add(
-        "bench",
-        "check and time a program beside XLA",
-        "HLO or StableHLO, or script.py:NAME for a function that takes the inputs, or that takes"
-        " nothing and returns (function, arguments)",
-    )
-    for command, absent in ((run, ""), (bench, "; random by default")):
+    bench = add("bench", "check and time a program beside XLA", _FILE_OR_FUNCTION)
+    export = add("export", "write a program as an object file and a C header", _FILE_OR_FUNCTION)
+    for command in (run, explain, bench):
+        command.add_argument("--backend", default="cpu", help="cpu (the default) or cuda")
+    for command, absent in ((run, ""), (bench, "; random by default"), (export, ", for shapes")):
         command.add_argument(
             "--input",
             type=Path,
@@ -90,7 +91,18 @@ def _parser() -> argparse.ArgumentParser:
             default="auto",
             help="whether to overlap a collective with the product next to it, in windows",
         )
+    _add_export_options(export)
     return parser
+
+
+def _add_export_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--name", help="of the C function and its files; by default the file's or the function's")
+    add("--output", type=Path, default=Path(), metavar="FOLDER", help="for NAME.o and NAME.h")
+    add("--target", metavar="TRIPLE", help="such as aarch64-linux-gnu; this machine by default")
+    add("--cpu", metavar="NAME", help="such as x86-64-v3; with --target alone, any of its kind")
+    add("--threads", type=int, default=1, metavar="N", help="above 1, include a pool of threads")
+    add("--rounding", choices=["default", "strict"], help="strict keeps the program's order")
 
 
 class _Version(argparse.Action):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 from argparse import Namespace
 from collections.abc import Callable
@@ -15,9 +14,8 @@ import numpy as np
 
 from insitu.backends import backend_named
 from insitu.cli.files import as_arguments, load_arrays
-from insitu.cli.scripts import load_script
+from insitu.cli.scripts import function_named_by, load_function
 from insitu.cli.timing import best_times, timed
-from insitu.errors import Error
 from insitu.executable import Executable
 from insitu.frontend.jit import explain, jit
 from insitu.frontend.xla import compile_with_xla
@@ -39,12 +37,9 @@ def compare(options: Namespace) -> int:
     os.environ["INSITU_CACHE"] = "off"
     for start_up in (jax.jit, jit):  # which is not compile time
         start_up(lambda x: x + 1)(np.ones(3, np.float32))
-    script, _, name = str(options.file).rpartition(":")
-    if options.file.suffix == ".py":
-        raise Error(f"name the function to time, as {options.file}:NAME")
-    arrays = load_arrays(options.input)
-    if script.endswith(".py"):
-        sides = _sides_of_function(*_find_function(Path(script), name, arrays))
+    named, arrays = function_named_by(options.file), load_arrays(options.input)
+    if named:
+        sides = _sides_of_function(*load_function(*named, arrays))
     else:
         sides = _sides_of_file(options.file, arrays, options.backend)
     want, got = ([np.array(x) for x in _plain_leaves(side.run())] for side in sides)
@@ -59,22 +54,6 @@ def compare(options: Namespace) -> int:
     faults = [fault for n in range(len(want)) if (fault := _difference(n, got[n], want[n]))]
     print("\n".join(faults) or "the results agree")
     return int(bool(faults))
-
-
-def _find_function(path: Path, name: str, arrays: list[Array]) -> tuple[Any, Any]:
-    fn = load_script(path, path.stem).get(name)
-    if not callable(fn):
-        raise Error(f"{path} has no function {name!r}")
-    try:
-        inspect.signature(fn).bind(*arrays)
-    except TypeError as error:
-        raise Error(f"--input does not fit {name}: {error}") from None
-    if arrays:
-        return fn, arrays
-    match fn():
-        case (function, tuple() | list() as arguments) if callable(function):
-            return function, arguments
-    raise Error(f"{name} takes nothing, so it must return (function, arguments)")
 
 
 def _sides_of_function(fn: Any, arguments: Any) -> tuple[_Side, _Side]:

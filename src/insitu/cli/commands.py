@@ -1,4 +1,4 @@
-"""What `insitu run`, `insitu explain` and `insitu bench` do. Each returns the exit status."""
+"""What each command of `insitu` does. Each returns the exit status."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import NoReturn
 
 import numpy as np
 
+from insitu import exporter
 from insitu.backends import backend_named
 from insitu.cli import ranks
 from insitu.cli.files import as_arguments, load_arrays, save_arrays, writing
-from insitu.cli.scripts import run_script
+from insitu.cli.scripts import function_named_by, load_function, run_script
 from insitu.cpu.backend import CpuBackend, CpuCommandBuffer
 from insitu.errors import Error, needing_jax
 from insitu.executable import Executable, compile_source
@@ -23,6 +24,7 @@ from insitu.profiler import profile_of
 from insitu.report import Report, html_page
 
 _FOR_FILES_ONLY = ("input", "output", "profile", "trace", "stages")
+_EXPORT_OPTIONS = ("output", "target", "cpu", "threads", "rounding")
 
 
 def run(options: Namespace) -> int:
@@ -87,6 +89,23 @@ def bench(options: Namespace) -> int:
     with needing_jax("insitu bench"):
         from insitu.cli.bench import compare
     return compare(options)
+
+
+def export(options: Namespace) -> int:
+    source, arguments, name = options.file, (), options.file.stem
+    if named := function_named_by(options.file):
+        source, arguments = load_function(*named, load_arrays(options.input))
+        name = named[1]
+    elif options.input:
+        raise Error("--input is for a function in a script: HLO states its own shapes")
+    exported = exporter.export(
+        source,
+        *arguments,
+        name=name if options.name is None else options.name,
+        **{key: getattr(options, key) for key in _EXPORT_OPTIONS},
+    )
+    print(f"wrote {exported.header}; link with {exported.object}", *exported.libraries)
+    return 0
 
 
 def _compile(options: Namespace, timed: bool = False) -> Executable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import runpy
 import sys
 import traceback
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from insitu.errors import Error, needing_jax
+from insitu.hlo.shape import Array
 from insitu.report import Report
 
 
@@ -65,6 +67,31 @@ def load_script(path: Path, name: str) -> dict[str, Any]:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         raise SystemExit(1) from None
+
+
+def function_named_by(file: Path) -> tuple[Path, str] | None:
+    """The two parts of SCRIPT.py:NAME."""
+    if file.suffix == ".py":
+        raise Error(f"name a function in the script, as {file}:NAME")
+    script, _, name = str(file).rpartition(":")
+    return (Path(script), name) if script.endswith(".py") else None
+
+
+def load_function(path: Path, name: str, arrays: list[Array]) -> tuple[Any, Any]:
+    """Also gives its arguments."""
+    fn = load_script(path, path.stem).get(name)
+    if not callable(fn):
+        raise Error(f"{path} has no function {name!r}")
+    try:
+        inspect.signature(fn).bind(*arrays)
+    except TypeError as error:
+        raise Error(f"--input does not fit {name}: {error}") from None
+    if arrays:
+        return fn, arrays
+    match fn():
+        case (function, tuple() | list() as arguments) if callable(function):
+            return function, arguments
+    raise Error(f"{name} takes nothing, so it must return (function, arguments)")
 
 
 def _once_jax_is_imported(action: Callable[[], None]) -> None:

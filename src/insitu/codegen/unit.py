@@ -47,7 +47,8 @@ class Unit:
     def table(self, array: Array) -> str:
         """The name of a global that holds this array."""
         data = array.tobytes()
-        text = f'[{len(data)} x i8] c"' + "".join(f"\\{byte:02x}" for byte in data) + '", align 64'
+        escaped = "\\" + data.hex("\\") if data else ""
+        text = f'[{len(data)} x i8] c"{escaped}", align 64'
         if text not in self._names:
             self._names[text] = f"t{len(self._names)}"
             self.definitions.append(f"@{self._names[text]} = internal constant {text}")

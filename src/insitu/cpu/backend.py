@@ -15,6 +15,7 @@ from insitu.analysis.access import can_share_buffer, routine_in
 from insitu.callouts import Callout, Host, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.target import Target
+from insitu.codegen.unit import Unit
 from insitu.collectives.link import Link
 from insitu.cpu import native
 from insitu.cpu.callouts import Binding, keep_small_callouts_in_registers
@@ -79,9 +80,7 @@ class CpuBackend:
             objects = unit.objects()
         finally:
             pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for every part.
-        if unit.stack_bytes > MAX_STACK_BYTES:
-            wanted = f"{unit.stack_bytes:,} bytes of stack"
-            raise Error(f"the program needs {wanted}, and the limit is {MAX_STACK_BYTES:,}")
+        check_stack(unit)
         arguments = enumerate(program.assignment.arguments)
         image = Image(
             objects,
@@ -92,6 +91,12 @@ class CpuBackend:
             {buffer.number: n for n, buffer in arguments if buffer.space is Space.RESULT},
         )
         return CpuCommandBuffer(image)
+
+
+def check_stack(unit: Unit) -> None:
+    if unit.stack_bytes > MAX_STACK_BYTES:
+        wanted = f"{unit.stack_bytes:,} bytes of stack"
+        raise Error(f"the program needs {wanted}, and the limit is {MAX_STACK_BYTES:,}")
 
 
 @dataclass(frozen=True)

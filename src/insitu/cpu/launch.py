@@ -88,7 +88,7 @@ class Draft:
         unit.worker_stack_bytes = max(unit.worker_stack_bytes, unit.stack_depths[name])
         context = [caller.symbol(name), caller.index(self.units), count, *arguments]
         task = caller.symbol(_define_task(unit, len(arguments)))
-        caller.call(RUN_TASKS, task, _on_stack(caller, context), count, runs_alone(caller))
+        caller.call(RUN_TASKS, task, on_stack(caller, context), count, runs_alone(caller))
 
 
 def draft(
@@ -124,7 +124,7 @@ def _define_task(unit: Unit, arity: int) -> str:
     return unit.define(f)
 
 
-def _on_stack(f: Function, values: Sequence[Value]) -> Value:
+def on_stack(f: Function, values: Sequence[Value]) -> Value:
     block = f.allocate(POINTER_BYTES * len(values))
     for n, value in enumerate(values):
         f.store(block.offset(POINTER_BYTES * n), value)

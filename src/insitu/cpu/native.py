@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -104,6 +104,19 @@ def _room_for_calls(text: str, target: Target) -> str:
 
 def object_code(text: str, target: Target) -> bytes:
     return prepared(text, target)()
+
+
+def linkable_code(text: str, target: Target, public: Mapping[str, str], prefix: str) -> bytes:
+    """For a linker. `public` renames symbols, and other definitions are local, with `prefix`."""
+    machine = _machine(target)
+    module = _parse(text, machine)
+    symbols = {symbol.name: symbol for symbol in (*module.functions, *module.global_variables)}
+    for name, symbol in symbols.items():
+        if name not in public and not symbol.is_declaration:
+            symbol.name, symbol.linkage = prefix + name, "internal"
+    for name, new_name in public.items():  # Only now is no other symbol in the way.
+        symbols[name].name = new_name
+    return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:

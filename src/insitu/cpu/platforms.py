@@ -1,4 +1,4 @@
-"""What differs between the operating systems on which generated code can use threads."""
+"""What differs between the operating systems that insitu runs on."""
 
 from __future__ import annotations
 
@@ -14,13 +14,18 @@ from insitu.errors import Error
 class Platform:
     monotonic_clock: int  # CLOCK_MONOTONIC
     room_section: str  # a name for a writable section, in the form that its object files allow
+    enables_avx512_on_use: bool  # so that XCR0 does not show it beforehand
 
 
-_LINUX, _MACOS = Platform(1, ".data.room"), Platform(6, "__DATA,__room")
+_LINUX, _MACOS = Platform(1, ".data.room", False), Platform(6, "__DATA,__room", True)
 _BY_NAME_IN_LLVM = {"linux": _LINUX, "darwin": _MACOS, "macosx": _MACOS}
 
 
+def find_platform(target: Target) -> Platform | None:
+    return _BY_NAME_IN_LLVM.get(llvm.get_triple_parts(target.triple).OS)
+
+
 def platform_of(target: Target) -> Platform:
-    if platform := _BY_NAME_IN_LLVM.get(llvm.get_triple_parts(target.triple).OS):
+    if platform := find_platform(target):
         return platform
-    raise Error(f"insitu's threads run only on Linux and macOS, and {target.triple} is neither")
+    raise Error(f"insitu has threads only on Linux and macOS, and {target.triple} is neither")

@@ -66,22 +66,22 @@ class Recording:
         self.timings = Timings() if timed else None
         self._numbers: dict[Hashable, int] = {}
         self.link, self.network = Link.of(program.module), network
-        self._define_entry()
+        self.has_arena_on_stack = program.arena.size <= STACK_ARENA_BYTES
+        self.define_entry(self._define_body())
+
+    def define_entry(self, body: str) -> None:
+        """`body` takes the table, and the arena unless that is on its stack."""
+        f = Function(self.unit, [POINTER], POINTER)
+        heap_bytes = f.index(0 if self.has_arena_on_stack else self.program.arena.size)
+        f.returns(f.call_for(POINTER, RUN_PROGRAM, f.symbol(body), *f.parameters, heap_bytes))
+        self.unit.define(f, ENTRY)
         pointers = f"[{len(self.externals)} x ptr] zeroinitializer"
         self.unit.definitions.append(f"@{EXTERNALS} = dso_local global {pointers}")
 
-    def _define_entry(self) -> None:
-        size = self.program.arena.size
-        on_stack = size <= STACK_ARENA_BYTES
-        f = Function(self.unit, [POINTER], POINTER)
-        body, heap_bytes = f.symbol(self._define_body(on_stack)), f.index(0 if on_stack else size)
-        f.returns(f.call_for(POINTER, RUN_PROGRAM, body, *f.parameters, heap_bytes))
-        self.unit.define(f, ENTRY)
-
-    def _define_body(self, on_stack: bool) -> str:
+    def _define_body(self) -> str:
         f = Function(self.unit, [POINTER, POINTER])
         table, arena = f.parameters
-        if on_stack:
+        if self.has_arena_on_stack:
             arena, f.stack_bytes = f.allocate(self.program.arena.size), 0  # It counts as the arena.
         if self.link:  # Ranks compare their programs even if these never communicate.
             self.external(f, Link, self.link)

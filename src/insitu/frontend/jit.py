@@ -33,7 +33,7 @@ from insitu.report import Report
 Function = Callable[..., Any]
 
 _MODES = {"allow": "", "error": "strict"}
-_ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 
 
 class _Jits(NamedTuple):
@@ -135,11 +135,11 @@ def _new_jits(
     forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
     mark = str(Mark(name, mode, own))
-    inner_options = {key: options[key] for key in _ARGUMENT_OPTIONS if key in options}
-    inner = jax.jit(_stand_in(fn, weak, mark), **inner_options)
-    outer = jax.jit(_stand_in(fn, inner, name), **options)
+    inner_options = {key: options[key] for key in ARGUMENT_OPTIONS if key in options}
+    inner = jax.jit(stand_in_for(fn, weak, mark), **inner_options)
+    outer = jax.jit(stand_in_for(fn, inner, name), **options)
     options["keep_unused"] = True
-    whole = jax.jit(_stand_in(fn, weak, lowering.SHARDED), **options)
+    whole = jax.jit(stand_in_for(fn, weak, lowering.SHARDED), **options)
     return _Jits(outer, inner, Sharded(whole, mode, own))
 
 
@@ -149,7 +149,7 @@ def _name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
-def _stand_in(fn: Function, call: Function, name: str) -> Function:
+def stand_in_for(fn: Function, call: Function, name: str) -> Function:
     """It looks to JAX like `fn`, but does not keep `fn` alive."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
@@ -182,13 +182,18 @@ def profile(fn: Function, /, *args: Any, **kwargs: Any) -> Profile:
     return profile_of(commands)
 
 
-def _in_mode(fn: Any, mode: str) -> Jitted:
+def _in_mode(fn: Function, mode: str) -> Jitted:
+    fn, options = unwrapped(fn)
+    return Jitted(fn, mode, options)
+
+
+def unwrapped(fn: Any) -> tuple[Function, dict[str, Any]]:
     """A function that has been through either `jit` keeps its static and donated arguments."""
     if isinstance(fn, Jitted):
-        return Jitted(fn._fn, mode, fn._options)
+        return fn._fn, fn._options
     if info := getattr(type(fn), "trace", None) and getattr(fn, "_jit_info", None):
-        return Jitted(fn._fun, mode, {key: getattr(info, key) for key in _ARGUMENT_OPTIONS})
-    return Jitted(fn, mode, {})
+        return fn._fun, {key: getattr(info, key) for key in ARGUMENT_OPTIONS}
+    return fn, {}
 
 
 def _executable(lowered: Any) -> Executable:

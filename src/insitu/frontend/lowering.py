@@ -33,6 +33,7 @@ Constants = list[tuple[Any, Any]]  # closed-over arrays, each with its abstract 
 
 _OWN_MODULE = "insitu."
 SHARDED = "insitu.sharded"  # the name of a function that XLA only partitions
+EXPORTED = "insitu.exported"  # and of one that XLA never sees
 _AMONG_DEVICES = re.compile(
     rf'"{TO_GLOBAL}"| (partition-id|{"|".join((*COLLECTIVES, RAGGED))})(-start)?\('
 )
@@ -135,7 +136,7 @@ def _device_count(outer: Any) -> int:
 def _is_own(module: Any) -> bool:
     attributes = module.operation.attributes
     return "sym_name" in attributes and attributes["sym_name"].value.startswith(
-        (_OWN_MODULE, f"jit_{SHARDED}")
+        (_OWN_MODULE, f"jit_{_OWN_MODULE}")
     )
 
 
@@ -213,10 +214,7 @@ def compile_module(
     module: Any, callbacks: Any, backend: Backend, devices: int = 1, options: Options = DEFAULTS
 ) -> Executable:
     """Compile the StableHLO that JAX has lowered a function to."""
-    printing = hlo.HloPrintOptions.short_parsable()
-    printing.print_metadata = True
-    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
-    text = computation.as_hlo_module().to_string(printing)
+    text = hlo_text(module)
     adopt_ffi_targets(text)
     if devices > 1 and _AMONG_DEVICES.search(text):
         raise NeedsRanks(
@@ -227,3 +225,10 @@ def compile_module(
     if callbacks:
         executable.host.callbacks = callbacks
     return executable
+
+
+def hlo_text(module: Any) -> str:
+    printing = hlo.HloPrintOptions.short_parsable()
+    printing.print_metadata = True
+    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
+    return str(computation.as_hlo_module().to_string(printing))
