@@ -8,7 +8,7 @@ example: $(VENV)/.jax
 	$(BIN)/python examples/event_heap.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -rfEs
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

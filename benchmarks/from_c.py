@@ -3,6 +3,7 @@
 import io
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,12 @@ class Machine:
     def missing_tools(self):
         return [x for x in (self.compiler[0], *self.emulator[:1]) if not shutil.which(x)]
 
+    def can_link(self, *libraries):
+        command = [*self.compiler, "-x", "c", "-", "-o", "empty", *libraries]
+        with tempfile.TemporaryDirectory() as folder:
+            done = subprocess.run(command, input=b"int main() {}", capture_output=True, cwd=folder)
+        return not done.returncode
+
     def build(self, program, *inputs):
         command = [*self.compiler, "-O1", "-Wall", "-Wextra", "-Werror", "-o", program, *inputs]
         subprocess.run(command, check=True)
@@ -41,10 +48,10 @@ AARCH64 = Machine("aarch64-linux-gnu", ("aarch64-linux-gnu-gcc", "-static"), ("q
 class Caller:
     def __init__(self, exports, machine=NATIVE):
         """The exports share a folder."""
-        self.exports, self.machine, folder = exports, machine, exports[0].header.parent
+        self.exports, self.machine, folder = exports, machine, exports[0].header.parent.resolve()
         self.program = folder / "caller"
         (folder / "exports.h").write_text(_table_of(exports))
-        libraries = max((export.libraries for export in exports), key=len)
+        libraries = [library for export in exports for library in export.libraries]
         machine.build(self.program, f"-I{folder}", MAIN, *(x.object for x in exports), *libraries)
 
     def __call__(self, export, arguments):

@@ -91,6 +91,13 @@ def _parser() -> argparse.ArgumentParser:
             default="auto",
             help="whether to overlap a collective with the product next to it, in windows",
         )
+    for command in (run, explain, export):
+        command.add_argument(
+            "--rounding",
+            choices=["default", "strict"],
+            default="default",
+            help="strict contracts and reassociates nothing that the program orders",
+        )
     _add_export_options(export)
     return parser
 
@@ -102,7 +109,6 @@ def _add_export_options(command: argparse.ArgumentParser) -> None:
     add("--target", metavar="TRIPLE", help="such as aarch64-linux-gnu; this machine by default")
     add("--cpu", metavar="NAME", help="such as x86-64-v3; with --target alone, any of its kind")
     add("--threads", type=int, default=1, metavar="N", help="above 1, include a pool of threads")
-    add("--rounding", choices=["default", "strict"], help="strict keeps the program's order")
 
 
 class _Version(argparse.Action):

@@ -113,15 +113,16 @@ def _compile(options: Namespace, timed: bool = False) -> Executable:
         raise Error("the profiler works on the CPU only")
     backend = CpuBackend(timed=True) if timed else backend_named(options.backend)
     observe = _StagePrinter() if options.stages else None
-    return compile_source(options.file, backend, observe, Options(options.collective_matmul))
+    chosen = Options(options.collective_matmul, options.rounding)
+    return compile_source(options.file, backend, observe, chosen)
 
 
 def _run_script(options: Namespace, reports: list[tuple[str, Report]]) -> int:
     for name in _FOR_FILES_ONLY:
         if getattr(options, name, None):
             raise Error(f"--{name} is for a file of HLO, not for a script")
-    if options.collective_matmul != "auto":
-        raise Error("a script gives collective_matmul to insitu.jit")
+    if chosen := Options(options.collective_matmul, options.rounding).changed():
+        raise Error(f"a script gives {' and '.join(chosen)} to insitu.jit")
     if options.backend != "cpu":
         raise Error("a script runs where JAX puts its arrays: choose with JAX_PLATFORMS")
     wanted = reports if options.command == "explain" else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def export(
     target: str | None = None,
     cpu: str | None = None,
     threads: int = 1,
-    rounding: Rounding | None = None,
+    rounding: Rounding = "default",
     **jit_options: Any,
 ) -> Exported:
     """Write NAME.o and NAME.h, which declares a C function that needs neither Python nor insitu.
@@ -57,10 +57,11 @@ def export(
     name = _own_name(source) if name is None else name
     check_function_name(name)
     machine = choose_target(target, cpu, threads)
+    chosen = Options(rounding=rounding)
     header, object_ = Path(output, f"{name}.h"), Path(output, f"{name}.o")
     check_replaceable(header)
     module, options, argument_names, result_names = _read(source, args, jit_options)
-    module.attrs.update(replace(options, rounding=rounding or options.rounding).changed())
+    module.attrs.update(options.changed() | chosen.changed())
     with within_limits(), progress() as status:
         program = plan(module, CpuBackend(machine), lambda stage, _: status.finish(stage, name))
         parameters = parameters_of(program, argument_names, result_names)
