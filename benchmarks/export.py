@@ -78,7 +78,7 @@ def main():
     print(f"\nAll {len(chosen)} match jax.jit, here and on AArch64.")
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        print(f"The ratios are {min(ratios):.2f} to {max(ratios):.2f}, with a mean of {mean:.2f}.")
+        print(f"The ratios are {min(ratios):.2f} to {max(ratios):.2f}, geometric mean {mean:.2f}.")
 
 
 if __name__ == "__main__":

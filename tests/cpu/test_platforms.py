@@ -1,11 +1,13 @@
 """What can be checked of other systems without running on them."""
 
+import re
+import sys
 import time
 from dataclasses import replace
 
 import llvmlite.binding as llvm
 import pytest
-from children import THREADED, python
+from children import THREADED, in_child, python
 from support import plan_of
 
 import insitu
@@ -32,6 +34,27 @@ def test_the_runtime_and_a_program_compile_for_macos(triple, cpu):
     for text in (support, program):
         code = llvm.ObjectFileRef.from_data(native.object_code(text, target))
         assert b"__text" in [section.name() for section in code.sections()]
+    # The loader would abort on a direct call to a library that is far away.
+    assert not re.search(r"(bl|callq)\t_clock_gettime", native.assembly(support, target))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other tests load Mach-O here")
+def test_mach_o_objects_load_and_run():
+    """In a Linux process, which only has to spell its symbols as macOS does."""
+    code = """
+        import ctypes, dataclasses, llvmlite.binding as llvm
+        from insitu.cpu import native
+        host, add_symbol, libc = native.host_target(), llvm.add_symbol, ctypes.CDLL(None)
+        triple = host.triple.partition("-")[0] + "-apple-darwin24.1.0"
+        native.host_target = lambda: dataclasses.replace(host, triple=triple)
+        llvm.add_symbol = lambda name, address: add_symbol("_" + name, address)
+        native.provide("", lambda name: native.address_of(getattr(libc, name, None)))
+        for name in ("memcpy", "memset", "bzero", "__bzero"):
+            llvm.add_symbol(name, native.address_of(libc[name.strip("_")]))
+        executable = insitu.compile(THREADED)
+        print(executable.commands.image.objects[0][:4].hex())
+        print(executable(np.ones((512, 512), np.float32))[0][0])"""
+    assert in_child(code) == ["cffaedfe", "262144.0"]
 
 
 def test_an_unknown_system_is_refused():

@@ -93,6 +93,16 @@ def test_routines_and_math(threads, machine):
     assert ("-pthread" in exports[0].libraries) == (threads > 1)
 
 
+def test_results_do_not_depend_on_the_threads(native):
+    def fn(x):
+        return x @ x.T, x.sum(), x.sum(0), jnp.fft.fft(x.ravel())
+
+    x = normal(300, 400)
+    exports = [insitu.export(fn, x, name=f"on{n}", threads=n) for n in (1, 5)]
+    call = Caller(exports, native)
+    assert_same(*(call(export, [x]) for export in exports), tolerance=0)
+
+
 def test_every_thread_flushes_subnormals(machine):
     def tiny(x):
         return lax.fori_loop(0, 100, lambda i, total: total[::-1] + (x + i * 1e-30) * x, 0 * x)

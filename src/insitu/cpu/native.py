@@ -56,12 +56,13 @@ def _require_spare_memory() -> None:
         raise Error("out of memory while compiling") from None
 
 
-def _machine(target: Target) -> Any:
-    """Every use of LLVM starts here."""
+def _machine(target: Target, code_model: str | None = None) -> Any:
+    """Every use of LLVM starts here. By default the code is for its own loader."""
     _require_spare_memory()
     _initialize()
+    code_model = code_model or platform_of(target).code_model
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc="pic", codemodel=code_model
     )
 
 
@@ -108,7 +109,7 @@ def object_code(text: str, target: Target) -> bytes:
 
 def linkable_code(text: str, target: Target, public: Mapping[str, str], prefix: str) -> bytes:
     """For a linker. `public` renames symbols, and other definitions are local, with `prefix`."""
-    machine = _machine(target)
+    machine = _machine(target, "small")
     module = _parse(text, machine)
     symbols = {symbol.name: symbol for symbol in (*module.functions, *module.global_variables)}
     for name, symbol in symbols.items():

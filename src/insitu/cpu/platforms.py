@@ -14,10 +14,12 @@ from insitu.errors import Error
 class Platform:
     monotonic_clock: int  # CLOCK_MONOTONIC
     room_section: str  # a name for a writable section, in the form that its object files allow
+    code_model: str  # LLVM's loader adds stubs for far calls to ELF, but not to Mach-O
     enables_avx512_on_use: bool  # so that XCR0 does not show it beforehand
 
 
-_LINUX, _MACOS = Platform(1, ".data.room", False), Platform(6, "__DATA,__room", True)
+_LINUX = Platform(1, ".data.room", "small", False)
+_MACOS = Platform(6, "__DATA,__room", "large", True)
 _BY_NAME_IN_LLVM = {"linux": _LINUX, "darwin": _MACOS, "macosx": _MACOS}
 
 

@@ -82,7 +82,8 @@ def header_text(name: str, parameters: Sequence[Parameter], code: Code, target: 
 def _needs(code: Code, target: Target) -> Iterator[tuple[str, str]]:
     yield "Target", target.triple
     if not target.is_x86:
-        yield "CPU", f"{target.cpu}, or one with all of its features. This is not checked."
+        extras = "".join(f" +{feature}" for feature in re.findall(r"\+([^,]+)", target.features))
+        yield "CPU", f"{target.cpu}{extras}, or one with all of its features. This is not checked."
     elif features := features_of(target):
         yield "CPU", f"{target.cpu}, or any other with {', '.join(features)}"
     else:

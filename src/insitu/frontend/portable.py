@@ -31,7 +31,7 @@ class Whole:
 
 def lower_whole(fn: Function, args: Sequence[Any], jit_options: dict[str, Any]) -> Whole:
     if unknown := sorted(jit_options.keys() - set(ARGUMENT_OPTIONS)):
-        raise Error(f"insitu.export has no option {unknown[0]!r}: arguments go by position")
+        raise Error(f"insitu.export has no option {unknown[0]!r}, and takes arguments by position")
     fn, own = unwrapped(fn)
     options = {key: own[key] for key in ARGUMENT_OPTIONS if key in own}
     for key in jit_options:  # JAX works out numbers from names, or names from numbers.
