@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 from simulator import simulated_device
+from simulator.libraries.dnn import Cudnn, Engine
 from support import assert_same, hlo_of, plan_of, random_arguments
 
 import insitu
@@ -250,6 +251,31 @@ def test_convolution_and_its_gradients(device, name):
     assert sum(name.startswith("cudnn") for name in names) == (2 if name == "grouped" else 3)
 
 
+@pytest.mark.parametrize(
+    ("precision", "engines", "chosen"),
+    [
+        (None, Cudnn.engines, Engine(set())),
+        ("tensorfloat32", Cudnn.engines, Engine({"TENSOR_CORE"})),
+        (None, Cudnn.engines[:6], Engine(set(), 1 << 26)),
+        (None, Cudnn.engines[:3], Engine({"NONDETERMINISTIC"})),
+    ],
+)
+def test_choice_among_cudnn_engines(simulated, precision, engines, chosen):
+    cudnn, hlo = (
+        simulated.libraries["cudnn"],
+        hlo_of(conv(precision=precision), *arrays(IMAGE, FILTER)),
+    )
+    cudnn.engines = engines
+    check(simulated_device(simulated), hlo, 2e-3 if precision else None)
+    assert cudnn.last_used == chosen
+
+
+def test_cudnn_with_only_inexact_engines_is_an_error(simulated):
+    simulated.libraries["cudnn"].engines = Cudnn.engines[:2]
+    with pytest.raises(insitu.Error, match="cuDNN has no engine for Convolution"):
+        check(simulated_device(simulated), hlo_of(conv(), *arrays(IMAGE, FILTER)))
+
+
 def test_gradients_of_a_strided_convolution_use_their_own_directions():
     fn = jax.value_and_grad(lambda x, w: (conv((2, 2))(x, w) ** 2).sum(), (0, 1))
     directions = sorted(call.direction for call in calls_in(hlo_of(fn, *arrays(IMAGE, FILTER))))
@@ -345,10 +371,18 @@ FACTORISATIONS = {
     "batched solves": (solves, (2, 12, 12), "cublas.trsm"),
     "solve": (lambda a: jnp.linalg.solve(positive(a), a), (2, 12, 12), "cublas.getrf"),
     "lu": (lambda a: lax.linalg.lu(a.real)[:2], (2, 14, 11), "cusolver.getrf"),
-    "qr": (partial(jnp.linalg.qr, mode="complete"), (2, 14, 11), "cusolver.orgqr"),
+    "qr": (partial(jnp.linalg.qr, mode="complete"), (14, 11), "cusolver.orgqr"),
+    "batched qr": (partial(jnp.linalg.qr, mode="complete"), (2, 14, 11), "cublas.geqrf"),
+    "batched thin qr": (
+        lambda a: (*jnp.linalg.qr(a), *jnp.linalg.qr(a.mT)),
+        (3, 9, 4),
+        "cublas.trsm",
+    ),
+    "qr of triangles": (lambda a: jnp.linalg.qr(jnp.triu(a)), (2, 10, 10), "cublas.geqrf"),
     "eigh": (from_eigh, (12, 12), "cusolver.syevd"),
     "batched eigh": (from_eigh, (3, 12, 12), "cusolver.syevd"),
-    "svd": (from_svd, (2, 11, 14), "cusolver.gesvdj"),
+    "svd": (from_svd, (2, 11, 34), "cusolver.gesvdj"),
+    "batched svd": (lambda a: (from_svd(a), from_svd(a.mT)), (2, 11, 14), "cusolver.gesvdj"),
 }
 
 
@@ -357,6 +391,29 @@ FACTORISATIONS = {
 def test_factorisations(device, name, dtype, tolerance):
     fn, shape, call = FACTORISATIONS[name]
     assert call in check(device, hlo_of(fn, *arrays(shape, dtype=dtype)), tolerance)
+
+
+@pytest.mark.parametrize("fn", [jnp.linalg.svdvals, jnp.linalg.qr, from_eigh])
+def test_batch_of_small_matrices_takes_a_few_calls(simulated, fn):
+    check(simulated_device(simulated), hlo_of(fn, *arrays((500, 4, 4))), 1e-4)
+    routines = {name for library in simulated.libraries.values() for name in library.exports()}
+    assert sum(simulated.calls[name] for name in routines) < 30
+
+
+@pytest.mark.parametrize("fn", [from_svd, from_eigh])
+def test_long_batch_is_cut_into_parts(device, monkeypatch, fn):
+    monkeypatch.setattr(cusolver, "MAX_JACOBI_BATCH", 3)
+    check(device, hlo_of(fn, *arrays((7, 4, 4))), 1e-4)
+
+
+@pytest.mark.parametrize(("fn", "results"), [(jnp.linalg.svdvals, 5), (jnp.linalg.eigvalsh, 3)])
+def test_workspace_of_millions_of_matrices_fits_32_bits(simulated, fn, results):
+    (call,), device = calls_in(hlo_of(fn, *arrays((3_000_000, 4, 4)))), simulated_device(simulated)
+    tracer, queue = Tracer(device), simulated.stream(device.stream).queue
+    with device.current():  # The work is never run, so it needs no arrays.
+        tracer.run(call, Addresses((), (0,) * results, 0), device.stream)
+    assert 1 < len(queue) < 200
+    queue.clear()
 
 
 def test_large_factorisations_run_between_graphs(device, monkeypatch):
@@ -408,7 +465,7 @@ def test_nothing_is_left_on_the_device(simulated):
     gc.collect()
     assert simulated.memory.used == 0
     left = [name for name, library in simulated.libraries.items() for _ in library.things]
-    assert left == ["cublasLt", "cusolver"]  # the device's handles
+    assert left == ["cublasLt", "cusolverDn"]  # the device's handles
     assert {kind for kind, _ in simulated.objects.values()} <= {
         simulated.CUstream,
         simulated.CUfunction,
@@ -427,8 +484,8 @@ def test_release_during_a_capture_is_put_off(simulated):
 
 def test_failure_in_a_library_is_an_error_and_ends_the_capture(simulated):
     hlo, device = hlo_of(jnp.matmul, *arrays(*LAYER[:2])), simulated_device(simulated)
-    simulated.failures["cublasGemmStridedBatchedEx"] = "UNKNOWN"
-    with pytest.raises(insitu.Error, match="cublas reported an error"):
+    simulated.failures["gemm_strided_batched_ex"] = "UNKNOWN"
+    with pytest.raises(insitu.Error, match=r"cublas\.gemm failed: UNKNOWN"):
         check(device, hlo)
     simulated.failures.clear()
     check(device, hlo)
@@ -442,4 +499,4 @@ def test_missing_library_names_the_extra(monkeypatch):
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", missing)
     with pytest.raises(insitu.Error, match=r"cudnn was not found.*install '\.\[cuda\]"):
-        open_library("cudnn")
+        open_library.__wrapped__("cudnn")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,20 +26,25 @@ _MEANINGS = {
 }
 
 
-def open_library(name: str) -> ctypes.CDLL:
+@cache
+def open_library(name: str) -> Any:
+    """Its bindings, or for NCCL its C functions."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
-        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
-    except DynamicLibNotFoundError:
+        path = load_nvidia_dynamic_lib(name.removesuffix("Dn")).abs_path
+        if name == "nccl":
+            return ctypes.CDLL(path)
+        return importlib.import_module(name if name == "cudnn" else f"nvmath.bindings.{name}")
+    except (DynamicLibNotFoundError, ImportError):
         raise Error(f"{name} was not found; {MISSING_EXTRA}") from None
 
 
 class Device:
     """One GPU, and the primary context that JAX, CuPy and PyTorch also use.
 
-    `driver` is `cuda.bindings.driver`, or something that behaves like it. `libraries` gives the
-    C functions of a library such as cublas.
+    `driver` is `cuda.bindings.driver`, or something that behaves like it. `libraries` is
+    `open_library`, or the like.
     """
 
     def __init__(

@@ -102,7 +102,7 @@ def _backward_data(b: Rewriter, p: _Problem) -> Instruction | None:
     w_array = _swap(b, b.op("reverse", p.rhs, dimensions=tuple(range(2, len(x)))))
     arrays = tuple(x), w_array.shape.dims, p.lhs.shape.dims
     window = tuple(padding), strides, _steps(p)[1]
-    result = _call(b, p, "BackwardData", [w_array, p.lhs], arrays, window, tuple(x))
+    result = _call(b, p, "BackwardData", [p.lhs, w_array], arrays, window, tuple(x))
     return b.op("slice", result, slice=tuple(Range(0, size) for size in p.out))
 
 
@@ -143,9 +143,7 @@ def _call(
     """Operands and result have cuDNN's order of axes. The transposes to memory's order cancel."""
     shape, rank = p.lhs.shape, len(made)
     order = (0, *range(2, rank), 1) if p.channels_last else tuple(range(rank))
-    call = Convolution(
-        direction, *arrays, *window, p.groups, p.channels_last, shape.dtype.name, p.tf32
-    )
+    call = Convolution(direction, *arrays, *window, p.channels_last, shape.dtype.name, p.tf32)
     stored = shape.with_dims(made[axis] for axis in order)
     result = add_call(b, call, [b.transpose(x, order) for x in operands], stored)
     return b.transpose(result, map(order.index, range(rank)))

@@ -5,12 +5,11 @@ The libraries are column-major, so they are asked for the transposed product, ri
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
-from ctypes import byref, c_double, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from insitu.cuda.libraries.calls import Addresses, Enqueue, LibraryCall
 from insitu.cuda.libraries.session import WORKSPACE_ALIGNMENT, Session
@@ -19,14 +18,8 @@ from insitu.hlo.shape import DTYPES
 
 WORKSPACE_BYTES = 4 << 20
 
-_DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}
-_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
-_DEFAULT_ALGORITHM = -1
-_NO_NARROW_REDUCTION = 16  # a math mode
-_BIAS, _ACTIVATIONS = 4, {None: 0, "relu": 2, "gelu": 32}
-_TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8  # attributes of an operation
-_MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENT_A = 1, 3, 5  # preferences; B, C and D follow A
-_IN_COMPUTE_TYPE = 2  # a reduction scheme
+_DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "bf16": 14}  # as cudaDataType_t numbers them
+_SCALES = {name: np.array([1, 0], DTYPES[name].numpy) for name in ("f32", "f64", "c64", "c128")}
 
 
 class Matrix(NamedTuple):
@@ -38,15 +31,19 @@ class Matrix(NamedTuple):
     transposed: bool
 
 
-class _Heuristic(ctypes.Structure):
-    _fields_ = (("algorithm", ctypes.c_uint64 * 8), ("rest", ctypes.c_uint64 * 4))
-
-
-def bind_cublas(session: Session, workspace: int, offered: int) -> Callable[..., None]:
+def cublas_handle(session: Session, workspace: int, offered: int) -> int:
     """Without a workspace of the caller's, cuBLAS would capture allocations."""
-    call, size = session.bound("cublas"), offered - WORKSPACE_ALIGNMENT
-    call("cublasSetWorkspace_v2", session.workspace(workspace, offered, size), c_size_t(size))
-    return call
+    handle, size = session.handle("cublas"), offered - WORKSPACE_ALIGNMENT
+    cublas = session.library("cublas")
+    cublas.set_math_mode(handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+    cublas.set_workspace(handle, session.workspace(workspace, offered, size), size)
+    return handle
+
+
+def one_and_zero(dtype: str) -> tuple[int, int]:
+    """Their addresses on the host, in the type that cuBLAS scales such results in."""
+    scales = _SCALES.get(dtype, _SCALES["f32"])
+    return scales.ctypes.data, scales.ctypes.data + scales.itemsize
 
 
 @dataclass(frozen=True)
@@ -89,17 +86,15 @@ class Gemm(LibraryCall):
     def plan(self, session: Session) -> Enqueue:
         if self.has_epilogue:
             return _Matmul(self, session).enqueue
-        session.bound("cublas")("cublasSetMathMode", _NO_NARROW_REDUCTION)
+        session.handle("cublas")
         return partial(self._enqueue, session)
 
-    @property
-    def compute_type(self) -> int:
+    def compute_type(self, session: Session) -> Any:
+        kinds = session.library("cublas").ComputeType
         if self.result_type == "f64":
-            return _COMPUTE_64F
-        return _COMPUTE_TF32 if self.tf32 and self.operand_type == "f32" else _COMPUTE_32F
-
-    def scalar(self, value: float) -> Any:
-        return byref(c_double(value) if self.result_type == "f64" else c_float(value))
+            return kinds.COMPUTE_64F
+        is_tf32 = self.tf32 and self.operand_type == "f32"
+        return kinds.COMPUTE_32F_FAST_TF32 if is_tf32 else kinds.COMPUTE_32F
 
     def starts(self, at: Addresses) -> tuple[int, int]:
         """The first elements of the right operand and of the left."""
@@ -107,17 +102,17 @@ class Gemm(LibraryCall):
         return at.operands[1] + size * self.rhs.offset, at.operands[0] + size * self.lhs.offset
 
     def _enqueue(self, session: Session, at: Addresses) -> None:
-        given, made = _DATA_TYPES[self.operand_type], _DATA_TYPES[self.result_type]
+        cublas, (one, zero) = session.library("cublas"), one_and_zero(self.result_type)
         first, second = (
-            (c_void_p(start), given, matrix.leading, c_int64(matrix.batch_stride))
+            (start, _DATA_TYPES[self.operand_type], matrix.leading, matrix.batch_stride)
             for start, matrix in zip(self.starts(at), (self.rhs, self.lhs), strict=True)
         )
-        bind_cublas(session, at.workspace, self.workspace_bytes)(
-            "cublasGemmStridedBatchedEx",
+        cublas.gemm_strided_batched_ex(
+            cublas_handle(session, at.workspace, self.workspace_bytes),
             *(self.rhs.transposed, self.lhs.transposed, self.n, self.m, self.k),
-            *(self.scalar(1), *first, *second, self.scalar(0)),
-            *(c_void_p(at.results[0]), made, self.n, c_int64(self.m * self.n)),
-            *(self.batch, self.compute_type, _DEFAULT_ALGORITHM),
+            *(one, *first, *second, zero),
+            *(at.results[0], _DATA_TYPES[self.result_type], self.n, self.m * self.n),
+            *(self.batch, self.compute_type(session), cublas.GemmAlgo.DEFAULT),
         )
 
 
@@ -125,58 +120,55 @@ class _Matmul:
     """The cuBLASLt descriptors of a product with no batch."""
 
     def __init__(self, gemm: Gemm, session: Session) -> None:
-        self.gemm, self.session, self.lt = gemm, session, session.library("cublasLt")
-        self.operation = self.create("MatmulDesc", gemm.compute_type, _DATA_TYPES["f32"])
-        self.describe(_TRANSPOSE_A, c_int(gemm.rhs.transposed))
-        self.describe(_TRANSPOSE_B, c_int(gemm.lhs.transposed))
-        epilogue = _BIAS * gemm.bias | _ACTIVATIONS[gemm.activation]
-        self.describe(_EPILOGUE, c_uint32(epilogue))
-        self.preference = self.create("MatmulPreference")
-        self.prefer(_MAX_WORKSPACE, c_size_t(WORKSPACE_BYTES))
-        self.prefer(_REDUCTION_SCHEMES, c_uint32(_IN_COMPUTE_TYPE))
-        self.first = self.layout(gemm.operand_type, gemm.k, gemm.n, gemm.rhs)
-        self.second = self.layout(gemm.operand_type, gemm.m, gemm.k, gemm.lhs)
-        self.result = self.layout(gemm.result_type, gemm.m, gemm.n, Matrix(0, 0, gemm.n, False))
+        lt = self.lt = session.library("cublasLt")
+        self.gemm, self.session, self.handle = gemm, session, session.handle("cublasLt")
+        operation = lt.matmul_desc_create(gemm.compute_type(session), _DATA_TYPES["f32"])
+        self.operation = session.own(operation, lt.matmul_desc_destroy)
+        self.describe("TRANSA", gemm.rhs.transposed)
+        self.describe("TRANSB", gemm.lhs.transposed)
+        steps = filter(None, [gemm.activation, "bias" * gemm.bias])
+        self.describe("EPILOGUE", lt.Epilogue["_".join(steps).upper()])
+        self.preference = session.own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        self.prefer("MAX_WORKSPACE_BYTES", WORKSPACE_BYTES)
+        self.prefer("REDUCTION_SCHEME_MASK", lt.ReductionScheme.COMPUTE_TYPE)
+        first = self.layout(gemm.operand_type, gemm.k, gemm.n, gemm.rhs)
+        second = self.layout(gemm.operand_type, gemm.m, gemm.k, gemm.lhs)
+        result = self.layout(gemm.result_type, gemm.m, gemm.n, Matrix(0, 0, gemm.n, False))
+        self.layouts = first, second, result, result
 
-    def create(self, kind: str, *arguments: Any) -> Any:
-        made = self.lt.create(f"cublasLt{kind}Create", *arguments)
-        return self.session.own(self.lt, f"cublasLt{kind}Destroy", made)
+    def describe(self, name: str, value: int) -> None:
+        self.set("matmul_desc", self.operation, self.lt.MatmulDescAttribute[name], value)
 
-    def describe(self, attribute: int, value: Any) -> None:
-        self.set("cublasLtMatmulDescSetAttribute", self.operation, attribute, value)
+    def prefer(self, name: str, value: int) -> None:
+        which = self.lt.MatmulPreferenceAttribute[name]
+        self.set("matmul_preference", self.preference, which, value)
 
-    def prefer(self, attribute: int, value: Any) -> None:
-        self.set("cublasLtMatmulPreferenceSetAttribute", self.preference, attribute, value)
+    def set(self, kind: str, owner: int, which: int, value: int) -> None:
+        data = np.array(value, getattr(self.lt, f"get_{kind}_attribute_dtype")(which))
+        getattr(self.lt, f"{kind}_set_attribute")(owner, which, data.ctypes.data, data.nbytes)
 
-    def set(self, function: str, owner: c_void_p, attribute: int, value: Any) -> None:
-        self.lt.call(function, owner, attribute, byref(value), c_size_t(ctypes.sizeof(value)))
-
-    def layout(self, dtype: str, rows: int, columns: int, matrix: Matrix) -> Any:
+    def layout(self, dtype: str, rows: int, columns: int, matrix: Matrix) -> int:
         stored = (rows, columns) if matrix.transposed else (columns, rows)
-        return self.create(
-            "MatrixLayout", _DATA_TYPES[dtype], *map(c_int64, (*stored, matrix.leading))
-        )
+        made = self.lt.matrix_layout_create(_DATA_TYPES[dtype], *stored, matrix.leading)
+        return self.session.own(made, self.lt.matrix_layout_destroy)
 
     def enqueue(self, at: Addresses) -> None:
-        gemm, call = self.gemm, self.session.bound("cublasLt")
+        gemm, lt, (one, zero) = self.gemm, self.lt, one_and_zero("f32")
         if gemm.bias:
-            self.describe(_BIAS_POINTER, c_void_p(at.operands[2]))
+            self.describe("BIAS_POINTER", at.operands[2])
         addresses = *gemm.starts(at), at.results[0], at.results[0]
-        for n, address in enumerate(addresses):
+        for letter, address in zip("ABCD", addresses, strict=True):
             # No kernel needs more than 16, and so a move does not change the choice.
-            self.prefer(_ALIGNMENT_A + n, c_uint32(min(address & -address, 16)))
-        layouts = self.first, self.second, self.result, self.result
-        best, found = _Heuristic(), c_int()
-        call(
-            "cublasLtMatmulAlgoGetHeuristic",
-            *(self.operation, *layouts, self.preference, 1, byref(best), byref(found)),
-        )
-        if not found.value:
+            self.prefer(f"MIN_ALIGNMENT_{letter}_BYTES", min(address & -address, 16))
+        best, found = lt.MatmulHeuristicResult(), np.zeros((), np.int32)
+        problem = self.handle, self.operation, *self.layouts, self.preference
+        lt.matmul_algo_get_heuristic(*problem, 1, best.ptr, found.ctypes.data)
+        if not found:
             raise Error(f"cuBLASLt has no algorithm for {gemm!r}")
-        a, b, c, d = zip(map(c_void_p, addresses), layouts, strict=True)
+        a, b, c, d = zip(addresses, self.layouts, strict=True)
         workspace = self.session.workspace(at.workspace, gemm.workspace_bytes, WORKSPACE_BYTES)
-        call(
-            "cublasLtMatmul",
-            *(self.operation, gemm.scalar(1), *a, *b, gemm.scalar(0), *c, *d, byref(best)),
-            *(workspace, c_size_t(WORKSPACE_BYTES), c_void_p(self.session.stream)),
+        lt.matmul(
+            *(self.handle, self.operation, one, *a, *b, zero, *c, *d),
+            best.ptr,  # It starts with the algorithm.
+            *(workspace, WORKSPACE_BYTES, self.session.stream),
         )

@@ -1,45 +1,34 @@
-"""Convolutions and their two gradients, through cuDNN."""
+"""Convolutions and their two gradients, through cuDNN's graph API."""
 
 from __future__ import annotations
 
-import ctypes
 import math
-from collections.abc import Sequence
-from ctypes import byref, c_double, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
 from insitu.cuda.libraries.calls import Addresses, Enqueue, LibraryCall
 from insitu.cuda.libraries.session import WORKSPACE_ALIGNMENT, Session
 from insitu.errors import Error
-from insitu.hlo.shape import DTYPES, Dims
+from insitu.hlo.shape import DTYPES, Dims, row_major_strides
 
 MIN_WORKSPACE_BYTES = 4 << 20
 
-_DATA_TYPES = {"f32": 0, "f64": 1}
-_CROSS_CORRELATION = 1
-_DEFAULT_MATH, _FMA_MATH = 0, 3  # The default allows TF32.
-_MAX_ALGORITHMS = 16
-# The two arrays that each direction reads, then the one that it writes.
-_ROLES = {"Forward": "xwy", "BackwardData": "wyx", "BackwardFilter": "xyw"}
-# FFT and Winograd algorithms round differently, and spread a NaN beyond its windows.
-_DIRECT_ALGORITHMS = {"Forward": (0, 1, 2, 3), "BackwardData": (0, 1), "BackwardFilter": (0, 1, 3)}
-
-
-class _Performance(ctypes.Structure):
-    _fields_ = (
-        *(("algorithm", c_int), ("status", c_int), ("time", c_float), ("memory", c_size_t)),
-        *(("is_deterministic", c_int), ("math", c_int), ("reserved", c_int * 3)),
-    )
-
-
-def _ints(values: Sequence[int]) -> Any:
-    return (c_int * len(values))(*values)
+# For each direction: its operation, the two arrays that it reads, and the one that it writes.
+_DIRECTIONS = {
+    "Forward": ("conv_fprop", "xwy"),
+    "BackwardData": ("conv_dgrad", "ywx"),
+    "BackwardFilter": ("conv_wgrad", "xyw"),
+}
+# The first two round differently, and spread a NaN beyond its windows.
+_INEXACT = "FFT", "WINOGRAD", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"
 
 
 @dataclass(frozen=True)
 class Convolution(LibraryCall):
-    """Relates images x, filters w and outputs y. Their dimensions are in cuDNN's order, NCHW."""
+    """Relates images x, filters w and outputs y. Their dimensions are in cuDNN's order, NCHW.
+
+    It has several feature groups if the filters have fewer channels than the images.
+    """
 
     direction: str
     x: Dims
@@ -48,7 +37,6 @@ class Convolution(LibraryCall):
     padding: Dims  # on both sides
     strides: Dims
     dilations: Dims
-    groups: int
     channels_last: bool  # in memory, for all three
     dtype: str
     tf32: bool
@@ -64,60 +52,49 @@ class Convolution(LibraryCall):
         return elements * DTYPES[self.dtype].bytes + MIN_WORKSPACE_BYTES
 
     def plan(self, session: Session) -> Enqueue:
-        first, second, result = (self._array(session, role) for role in _ROLES[self.direction])
-        window = self._window(session)
-        algorithm, size = self._choose(session, first, second, window, result)
-        scalar = c_double if self.dtype == "f64" else c_float
+        graph, arrays = self._best_graph(session.library("cudnn"), session.handle("cudnn"))
+        size = graph.get_workspace_size()
 
         def enqueue(at: Addresses) -> None:
             workspace = session.workspace(at.workspace, self.workspace_bytes, size)
-            session.bound("cudnn")(
-                f"cudnnConvolution{self.direction}",
-                *(byref(scalar(1)), first, c_void_p(at.operands[0])),
-                *(second, c_void_p(at.operands[1]), window, algorithm, workspace, c_size_t(size)),
-                *(byref(scalar(0)), result, c_void_p(at.results[0])),
-            )
+            places = dict(zip(arrays, (*at.operands, *at.results), strict=True))
+            graph.execute(places, workspace, handle=session.handle("cudnn"))
 
         return enqueue
 
-    def _array(self, session: Session, role: str) -> Any:
-        cudnn, dims, dtype = session.library("cudnn"), getattr(self, role), _DATA_TYPES[self.dtype]
-        sizes = len(dims), _ints(dims)
-        if role == "w":
-            made = _descriptor(session, "Filter")
-            cudnn.call("cudnnSetFilterNdDescriptor", made, dtype, self.channels_last, *sizes)
-        else:
-            made = _descriptor(session, "Tensor")
-            cudnn.call("cudnnSetTensorNdDescriptorEx", made, self.channels_last, dtype, *sizes)
-        return made
+    def _best_graph(self, cudnn: Any, handle: int) -> tuple[Any, list[Any]]:
+        """A deterministic engine if there is one, and then one that the arena has room for."""
+        barred = [*_INEXACT, *["TENSOR_CORE"] * (self.dtype == "f32" and not self.tf32)]
+        for notes in ([*barred, "NONDETERMINISTIC"], barred):
+            for room in (self.workspace_bytes - WORKSPACE_ALIGNMENT, 1 << 62):
+                try:
+                    graph, arrays = self._graph(cudnn, handle)
+                    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, x) for x in notes])
+                    graph.deselect_workspace_greater_than(room)
+                    graph.check_support()
+                    graph.build_plans()
+                    return graph, arrays
+                except cudnn.cudnnGraphNotSupportedError as error:
+                    reason = str(error)
+        raise Error(f"cuDNN has no engine for {self!r}: {reason}")
 
-    def _window(self, session: Session) -> Any:
-        cudnn, made = session.library("cudnn"), _descriptor(session, "Convolution")
-        cudnn.call(
-            "cudnnSetConvolutionNdDescriptor",
-            *(made, len(self.strides), *map(_ints, (self.padding, self.strides, self.dilations))),
-            *(_CROSS_CORRELATION, _DATA_TYPES[self.dtype]),
+    def _graph(self, cudnn: Any, handle: int) -> tuple[Any, list[Any]]:
+        dtype = cudnn.data_type.DOUBLE if self.dtype == "f64" else cudnn.data_type.FLOAT
+        graph = cudnn.pygraph(io_data_type=dtype, compute_data_type=dtype, handle=handle)
+        operation, roles = _DIRECTIONS[self.direction]
+        *given, (dims, strides) = (self._layout(getattr(self, role)) for role in roles)
+        operands = [graph.tensor(*layout, dtype) for layout in given]
+        result = getattr(graph, operation)(
+            *operands, padding=[*self.padding], stride=[*self.strides], dilation=[*self.dilations]
         )
-        cudnn.call("cudnnSetConvolutionGroupCount", made, self.groups)
-        cudnn.call("cudnnSetConvolutionMathType", made, _DEFAULT_MATH if self.tf32 else _FMA_MATH)
-        return made
+        result.set_output(True).set_data_type(dtype).set_dim(dims).set_stride(strides)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        return graph, [*operands, result]
 
-    def _choose(self, session: Session, *descriptors: Any) -> tuple[int, int]:
-        """The algorithm that cuDNN ranks first among those that suit, and its workspace."""
-        call, ranked, count = session.bound("cudnn"), (_Performance * _MAX_ALGORITHMS)(), c_int()
-        prefix = f"cudnnGetConvolution{self.direction}"
-        call(f"{prefix}Algorithm_v7", *descriptors, _MAX_ALGORITHMS, byref(count), ranked)
-        direct = _DIRECT_ALGORITHMS[self.direction]
-        room = self.workspace_bytes - WORKSPACE_ALIGNMENT
-        able = [p for p in ranked[: count.value] if not p.status and p.algorithm in direct]
-        if not able:
-            raise Error(f"cuDNN has no algorithm for {self!r}")
-        best, size = min(able, key=lambda p: (not p.is_deterministic, p.memory > room)), c_size_t()
-        call(f"{prefix}WorkspaceSize", *descriptors, best.algorithm, byref(size))
-        return best.algorithm, size.value
-
-
-def _descriptor(session: Session, kind: str) -> Any:
-    cudnn = session.library("cudnn")
-    made = cudnn.create(f"cudnnCreate{kind}Descriptor")
-    return session.own(cudnn, f"cudnnDestroy{kind}Descriptor", made)
+    def _layout(self, dims: Dims) -> tuple[list[int], list[int]]:
+        if not self.channels_last:
+            return [*dims], [*row_major_strides(dims)]
+        first, *spatial, channels = row_major_strides((dims[0], *dims[2:], dims[1]))
+        return [*dims], [first, channels, *spatial]

@@ -1,13 +1,14 @@
 """Factorisations and triangular solves of column-major matrices, through cuSOLVER and cuBLAS.
 
 The first result of each call is the matrix that it works on in place. The batched routines are
-plain kernels, which a graph can hold. The others take one matrix at a time, between graphs.
+plain kernels, which a graph can hold. The others run between graphs, on one matrix at a time unless
+the matrices are small enough for Jacobi's method.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import c_uint64
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,14 +16,16 @@ from typing import Any
 import numpy as np
 
 from insitu.cuda.libraries.calls import Addresses, Enqueue, LibraryCall
-from insitu.cuda.libraries.cublas import WORKSPACE_BYTES, bind_cublas
+from insitu.cuda.libraries.cublas import WORKSPACE_BYTES, cublas_handle, one_and_zero
 from insitu.cuda.libraries.session import WORKSPACE_ALIGNMENT, Session
+from insitu.hlo.lapack import library_name
 from insitu.hlo.shape import DTYPES, DType
 
-LETTERS = {"f32": "S", "f64": "D", "c64": "C", "c128": "Z"}
 # The orders up to which a batched routine is as fast as the other, for a single matrix.
-MAX_BATCHED_CHOLESKY, MAX_BATCHED_LU = 256, 128
+MAX_BATCHED_CHOLESKY, MAX_BATCHED_LU, MAX_BATCHED_QR = 256, 128, 128
 MAX_JACOBI_ORDER = 32
+# Each matrix takes over 1,000 elements of a workspace whose size is a 32-bit integer.
+MAX_JACOBI_BATCH = 1 << 14
 _LOWER, _UPPER = 0, 1
 _TABLE_THREADS = 128
 _TABLE_PTX = """
@@ -72,6 +75,10 @@ class _OnMatrices(LibraryCall):
         return False
 
     @property
+    def suits_jacobi(self) -> bool:
+        return self.batch > 1 and max(self.rows, self.columns) <= MAX_JACOBI_ORDER
+
+    @property
     def traceable(self) -> bool:
         return self.is_batched
 
@@ -90,25 +97,30 @@ class _OnMatrices(LibraryCall):
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
         raise NotImplementedError
 
-    def each(self, *arrays: tuple[int, int]) -> Iterator[list[c_void_p]]:
-        """For each matrix, its place in arrays that are given as an address and a step in bytes."""
-        return ([c_void_p(first + n * step) for first, step in arrays] for n in range(self.batch))
+    def parts(self, size: int, *arrays: tuple[int, int]) -> Iterator[list[int]]:
+        """For `size` matrices at a time: how many, and their place in each of the arrays.
+
+        An array is given as an address and a step in bytes.
+        """
+        for n in range(0, self.batch, size):
+            yield [min(size, self.batch - n), *(first + n * step for first, step in arrays)]
 
 
 class _Solver:
     """What the calls on matrices have in common."""
 
     def __init__(self, call: _OnMatrices, session: Session) -> None:
-        self.call, self.session, self.letter = call, session, LETTERS[call.dtype_name]
-        session.library(call.name.partition(".")[0])
+        self.call, self.session = call, session
+        session.handle("cublas" if call.name.startswith("cublas") else "cusolverDn")
         if call.is_batched:
             device = session.device
             module = device.call("cuModuleLoadData", _TABLE_PTX.encode() + b"\0")
             device.release_with(session, "cuModuleUnload", module)
             self.kernel = device.call("cuModuleGetFunction", module, b"point_at_matrices")
-        self.parameters: dict[str, c_void_p] = {}
+        self._work_size: int | None = None
+        self._settings: int | None = None
 
-    def table(self, at: Addresses, number: int, first: int, step: int) -> c_void_p:
+    def table(self, at: Addresses, number: int, first: int, step: int) -> int:
         """A table on the device with the address of each matrix."""
         count = self.call.batch
         table, blocks = at.workspace + 8 * count * number, -(-count // _TABLE_THREADS)
@@ -117,7 +129,7 @@ class _Solver:
         self.session.device.call(
             "cuLaunchKernel", self.kernel, *dimensions, 0, self.session.stream, arguments, 0
         )
-        return c_void_p(table)
+        return table
 
     def rest(self, at: Addresses) -> tuple[int, int]:
         """The address and the size of the workspace after the tables."""
@@ -125,35 +137,34 @@ class _Solver:
         return at.workspace + skipped, self.call.workspace_bytes - skipped
 
     def cublas(self, at: Addresses, routine: str, *arguments: Any) -> None:
-        bind_cublas(self.session, *self.rest(at))(f"cublas{self.letter}{routine}", *arguments)
+        function = getattr(self.session.library("cublas"), library_name(routine, self.call.dtype))
+        function(cublas_handle(self.session, *self.rest(at)), *arguments)
 
-    def cusolver(self, routine: str, *arguments: Any) -> None:
-        self.session.bound("cusolver")(f"cusolverDn{self.letter}{routine}", *arguments)
+    def cusolver(self, routine: str, *arguments: Any) -> Any:
+        name = library_name(routine, self.call.dtype)
+        function = getattr(self.session.library("cusolverDn"), name)
+        return function(self.session.handle("cusolverDn"), *arguments)
 
-    def work(
-        self, at: Addresses, routine: str, *arguments: Any, last: Sequence[Any] = ()
-    ) -> tuple[c_void_p, int]:
-        """A workspace for the routine, and its size in elements."""
-        count = c_int()
-        self.cusolver(f"{routine}_bufferSize", *arguments, byref(count), *last)
-        needed = count.value * self.call.dtype.bytes
-        return self.session.workspace(*self.rest(at), needed), count.value
+    def work(self, at: Addresses, routine: str, *arguments: Any) -> tuple[int, int]:
+        """A workspace for the routine, and its size in elements. No part outgrows the first."""
+        if self._work_size is None:
+            self._work_size = int(self.cusolver(f"{routine}_buffer_size", *arguments))
+        needed = self._work_size * self.call.dtype.bytes
+        return self.session.workspace(*self.rest(at), needed), self._work_size
 
     def run(
-        self, at: Addresses, routine: str, info: c_void_p, *arguments: Any, last: Sequence[Any] = ()
+        self, at: Addresses, routine: str, info: int, *arguments: Any, last: Sequence[int] = ()
     ) -> None:
         """For the routines whose workspace query takes the same arguments as they do."""
-        self.cusolver(
-            routine, *arguments, *self.work(at, routine, *arguments, last=last), info, *last
-        )
+        self.cusolver(routine, *arguments, *self.work(at, routine, *arguments, *last), info, *last)
 
-    def jacobi(self, kind: str) -> c_void_p:
+    def jacobi(self, kind: str) -> int:
         """The default settings of an iterative routine."""
-        if kind not in self.parameters:
-            library = self.session.library("cusolver")
-            made = library.create(f"cusolverDnCreate{kind}Info")
-            self.parameters[kind] = self.session.own(library, f"cusolverDnDestroy{kind}Info", made)
-        return self.parameters[kind]
+        if self._settings is None:
+            library = self.session.library("cusolverDn")
+            create, destroy = (getattr(library, f"{x}_{kind}_info") for x in ("create", "destroy"))
+            self._settings = self.session.own(create(), destroy)
+        return self._settings
 
 
 @dataclass(frozen=True)
@@ -171,10 +182,9 @@ class Cholesky(_OnMatrices):
         (a, info), n, triangle = at.results, self.rows, _LOWER if self.lower else _UPPER
         if self.is_batched:
             table = solver.table(at, 0, a, self.matrix_bytes)
-            return solver.cusolver(
-                "potrfBatched", triangle, n, table, n, c_void_p(info), self.batch
-            )
-        for matrix, status in self.each((a, self.matrix_bytes), (info, 4)):
+            solver.cusolver("potrf_batched", triangle, n, table, n, info, self.batch)
+            return
+        for _, matrix, status in self.parts(1, (a, self.matrix_bytes), (info, 4)):
             solver.run(at, "potrf", status, triangle, n, matrix, n)
 
 
@@ -194,16 +204,16 @@ class TriangularSolve(_OnMatrices):
         return self.batch > 1
 
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
-        order, one = self.rows if self.left else self.columns, np.ones(1, self.dtype.numpy)
-        a, b, routine, last = c_void_p(at.operands[0]), c_void_p(at.results[0]), "trsm_v2", []
+        order, one = self.rows if self.left else self.columns, one_and_zero(self.dtype_name)[0]
+        a, b, routine, last = at.operands[0], at.results[0], "trsm", []
         if self.is_batched:
-            a = solver.table(at, 0, at.operands[0], order * order * self.dtype.bytes)
-            b = solver.table(at, 1, at.results[0], self.matrix_bytes)
-            routine, last = "trsmBatched", [self.batch]
+            a = solver.table(at, 0, a, order * order * self.dtype.bytes)
+            b = solver.table(at, 1, b, self.matrix_bytes)
+            routine, last = "trsm_batched", [self.batch]
         solver.cublas(
             *(at, routine, not self.left, _LOWER if self.lower else _UPPER),
             *("NTC".index(self.operation), self.unit_diagonal, self.rows, self.columns),
-            *(c_void_p(one.ctypes.data), a, order, b, self.rows, *last),
+            *(one, a, order, b, self.rows, *last),
         )
 
 
@@ -223,9 +233,9 @@ class Lu(_OnMatrices):
         (a, pivots, info), m, n = at.results, self.rows, self.columns
         if self.is_batched:
             table = solver.table(at, 0, a, self.matrix_bytes)
-            outputs = c_void_p(pivots), c_void_p(info)
-            return solver.cublas(at, "getrfBatched", n, table, n, *outputs, self.batch)
-        for matrix, *rest in self.each((a, self.matrix_bytes), (pivots, 4 * min(m, n)), (info, 4)):
+            return solver.cublas(at, "getrf_batched", n, table, n, pivots, info, self.batch)
+        arrays = (a, self.matrix_bytes), (pivots, 4 * min(m, n)), (info, 4)
+        for _, matrix, *rest in self.parts(1, *arrays):
             workspace, _ = solver.work(at, "getrf", m, n, matrix, m)
             solver.cusolver("getrf", m, n, matrix, m, workspace, *rest)
 
@@ -234,15 +244,25 @@ class Lu(_OnMatrices):
 class Qr(_OnMatrices):
     """Results: R with the reflectors below it, their scales."""
 
-    name = "cusolver.geqrf"
+    @property
+    def is_batched(self) -> bool:
+        return self.batch > 1 and max(self.rows, self.columns) <= MAX_BATCHED_QR * self.batch
+
+    @property
+    def name(self) -> str:
+        return "cublas.geqrf" if self.is_batched else "cusolver.geqrf"
 
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
         (a, scales), m, n = at.results, self.rows, self.columns
-        for matrix, tau in self.each(
-            (a, self.matrix_bytes), (scales, min(m, n) * self.dtype.bytes)
-        ):
+        arrays = (a, self.matrix_bytes), (scales, min(m, n) * self.dtype.bytes)
+        if self.is_batched:
+            a, scales = (solver.table(at, number, *array) for number, array in enumerate(arrays))
+            info = np.zeros((), np.int32)  # on the host, and only about the arguments
+            solver.cublas(at, "geqrf_batched", m, n, a, m, scales, info.ctypes.data, self.batch)
+            return
+        for _, matrix, tau in self.parts(1, *arrays):
             work = solver.work(at, "geqrf", m, n, matrix, m)
-            solver.cusolver("geqrf", m, n, matrix, m, tau, *work, c_void_p(at.workspace))
+            solver.cusolver("geqrf", m, n, matrix, m, tau, *work, at.workspace)
 
 
 @dataclass(frozen=True)
@@ -255,10 +275,8 @@ class Reflections(_OnMatrices):
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
         routine, m = "ungqr" if self.dtype.kind == "complex" else "orgqr", self.rows
         arrays = (at.results[0], self.matrix_bytes), (at.operands[1], self.count * self.dtype.bytes)
-        for matrix, tau in self.each(*arrays):
-            solver.run(
-                at, routine, c_void_p(at.workspace), m, self.columns, self.count, matrix, m, tau
-            )
+        for _, matrix, tau in self.parts(1, *arrays):
+            solver.run(at, routine, at.workspace, m, self.columns, self.count, matrix, m, tau)
 
 
 @dataclass(frozen=True)
@@ -272,14 +290,14 @@ class Eigh(_OnMatrices):
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
         prefix, n = "he" if self.dtype.kind == "complex" else "sy", self.rows
         options = self.vectors, _LOWER if self.lower else _UPPER, n
-        places = self.each(
-            *zip(at.results, (self.matrix_bytes, n * self.dtype.real.bytes, 4), strict=True)
-        )
-        if self.batch > 1 and n <= MAX_JACOBI_ORDER:
-            (a, values, info), last = next(places), (solver.jacobi("Syevj"), self.batch)
-            return solver.run(at, f"{prefix}evjBatched", info, *options, a, n, values, last=last)
-        for a, values, info in places:
-            solver.run(at, f"{prefix}evd", info, *options, a, n, values)
+        arrays = zip(at.results, (self.matrix_bytes, n * self.dtype.real.bytes, 4), strict=True)
+        if self.suits_jacobi:
+            for count, a, values, info in self.parts(MAX_JACOBI_BATCH, *arrays):
+                last = solver.jacobi("syevj"), count
+                solver.run(at, f"{prefix}evj_batched", info, *options, a, n, values, last=last)
+        else:
+            for _, a, values, info in self.parts(1, *arrays):
+                solver.run(at, f"{prefix}evd", info, *options, a, n, values)
 
 
 @dataclass(frozen=True)
@@ -290,10 +308,20 @@ class Svd(_OnMatrices):
     full: bool
     name = "cusolver.gesvdj"
 
+    @property
+    def widths(self) -> tuple[int, int]:
+        """How many columns U and V get. The routine for batches always makes them all."""
+        least = min(self.rows, self.columns)
+        return (self.rows, self.columns) if self.full or self.suits_jacobi else (least, least)
+
     def enqueue(self, solver: _Solver, at: Addresses) -> None:
-        m, n, k, size = self.rows, self.columns, min(self.rows, self.columns), self.dtype.bytes
-        u_step, v_step = (size * side * (side if self.full else k) for side in (m, n))
-        steps = self.matrix_bytes, k * self.dtype.real.bytes, u_step, v_step, 4
-        for a, values, u, v, info in self.each(*zip(at.results, steps, strict=True)):
-            arguments = self.vectors, not self.full, m, n, a, m, values, u, m, v, n
-            solver.run(at, "gesvdj", info, *arguments, last=[solver.jacobi("Gesvdj")])
+        m, n, size, settings = self.rows, self.columns, self.dtype.bytes, solver.jacobi("gesvdj")
+        bases = (size * side * width for side, width in zip((m, n), self.widths, strict=True))
+        steps = self.matrix_bytes, min(m, n) * self.dtype.real.bytes, *bases, 4
+        arrays, most = zip(at.results, steps, strict=True), MAX_JACOBI_BATCH
+        for count, a, values, u, v, info in self.parts(most if self.suits_jacobi else 1, *arrays):
+            given = m, n, a, m, values, u, m, v, n
+            if self.suits_jacobi:
+                solver.run(at, "gesvdj_batched", info, self.vectors, *given, last=[settings, count])
+            else:
+                solver.run(at, "gesvdj", info, self.vectors, not self.full, *given, last=[settings])

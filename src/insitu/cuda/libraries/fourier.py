@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 
 from insitu.cuda.libraries.calls import Addresses, Enqueue, LibraryCall, add_call
@@ -14,8 +13,10 @@ from insitu.hlo.shape import DTYPES, S32, Dims, tuple_shape
 from insitu.passes.expand.terms import Term
 from insitu.passes.rewrite import Rewriter, Rules
 
-_TRANSFORMS = {"FFT": 0x29, "IFFT": 0x29, "RFFT": 0x2A, "IRFFT": 0x2C}
-_DOUBLE = 0x40  # added to a transform's code
+_TRANSFORMS = {
+    "f32": {"FFT": "C2C", "IFFT": "C2C", "RFFT": "R2C", "IRFFT": "C2R"},
+    "f64": {"FFT": "Z2Z", "IFFT": "Z2Z", "RFFT": "D2Z", "IRFFT": "Z2D"},
+}
 _FORWARD, _INVERSE = -1, 1
 
 
@@ -41,25 +42,20 @@ class Fft(LibraryCall):
         return size + WORKSPACE_ALIGNMENT
 
     def plan(self, session: Session) -> Enqueue:
-        cufft, plan, size = session.library("cufft"), c_int(), c_size_t()
-        cufft.call("cufftCreate", byref(plan))
-        session.own(cufft, "cufftDestroy", plan)
-        cufft.call("cufftSetAutoAllocation", plan, False)
-        rank, packed = len(self.lengths), (None, c_int64(1), c_int64(0))
-        transform = _TRANSFORMS[self.fft_type] + _DOUBLE * (self.dtype == "f64")
-        cufft.call(
-            "cufftMakePlanMany64",
-            *(plan, rank, (c_int64 * rank)(*self.lengths), *packed, *packed),
-            *(transform, c_int64(self.batch), byref(size)),
+        cufft = session.library("cufft")
+        plan = session.own(cufft.create(), cufft.destroy)
+        cufft.set_auto_allocation(plan, False)
+        transform, packed = cufft.Type[_TRANSFORMS[self.dtype][self.fft_type]], (0, 1, 0)
+        size = cufft.make_plan_many64(
+            plan, len(self.lengths), self.lengths, *packed, *packed, transform, self.batch
         )
 
         def enqueue(at: Addresses) -> None:
-            workspace = session.workspace(at.workspace, self.workspace_bytes, size.value)
-            cufft.call("cufftSetWorkArea", plan, workspace)
-            cufft.call("cufftSetStream", plan, c_void_p(session.stream))
+            cufft.set_work_area(plan, session.workspace(at.workspace, self.workspace_bytes, size))
+            cufft.set_stream(plan, session.stream)
             source = at.results[0] if self.fft_type == "IRFFT" else at.operands[0]
             direction = _INVERSE if self.fft_type.startswith("I") else _FORWARD
-            cufft.call("cufftXtExec", plan, c_void_p(source), c_void_p(at.results[-1]), direction)
+            cufft.xt_exec(plan, source, at.results[-1], direction)
 
         return enqueue
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from insitu.cuda.libraries import cusolver
 from insitu.cuda.libraries.calls import LibraryCall, add_call
+from insitu.cuda.libraries.reflectors import orthogonal_factors
 from insitu.hlo import Builder, Instruction, Shape
 from insitu.hlo.lapack import LapackCall
 from insitu.hlo.shape import S32, tuple_shape
@@ -50,6 +51,11 @@ def _trsm(b: Builder, inst: Instruction, call: LapackCall) -> Results:
     return [add_call(b, solve, [a, rhs], rhs.shape, overwrites=1)]
 
 
+def _solve_unit_upper(b: Builder, a: Instruction, rhs: Instruction) -> Instruction:
+    solve = cusolver.TriangularSolve(*_sizes(rhs), False, True, "N", unit_diagonal=True)
+    return add_call(b, solve, [a, rhs], rhs.shape, overwrites=1)
+
+
 def _getrf(b: Builder, inst: Instruction, _: LapackCall) -> Results:
     a = swap_last(b, inst.operands[0])
     pivots = _each_matrix(a, min(a.shape.dims[-2:])).with_dtype(S32)
@@ -67,6 +73,8 @@ def _geqrf(b: Builder, inst: Instruction, _: LapackCall) -> Results:
 
 def _orgqr(b: Builder, inst: Instruction, _: LapackCall) -> Results:
     a, scales = swap_last(b, inst.operands[0]), inst.operands[-1]
+    if cusolver.Qr(*_sizes(a)).is_batched:
+        return [orthogonal_factors(b, *inst.operands, _solve_unit_upper)]
     call = cusolver.Reflections(*_sizes(a), scales.shape.dims[-1])
     return [swap_last(b, add_call(b, call, [a, scales], a.shape, overwrites=0))]
 
@@ -83,9 +91,11 @@ def _gesdd(b: Builder, inst: Instruction, lapack: LapackCall) -> Results:
     a, mode = swap_last(b, inst.operands[0]), lapack.letters["mode"]
     n, m = a.shape.dims[-2:]
     values = _each_matrix(a, min(m, n)).with_dtype(a.shape.dtype.real)
-    bases = [_each_matrix(a, side if mode == "A" else min(m, n), side) for side in (m, n)]
     call = cusolver.Svd(*_sizes(a), mode != "N", mode == "A")
+    bases = [_each_matrix(a, width, side) for width, side in zip(call.widths, (m, n), strict=True)]
     spent, found, u, v, info = _in_place(b, call, a, [values, *bases, _info(a)])
+    if mode == "S":
+        u, v = (b.slice_axis(x, x.shape.rank - 2, 0, min(m, n)) for x in (u, v))
     if a.shape.dtype.kind == "complex":
         v = b.op("complex", b.op("real", v), b.op("negate", b.op("imag", v)))
     unused = [b.op("undefined", shape=shape) for shape in inst.shape.elements[2:4]]

@@ -83,7 +83,7 @@ class Collective(LibraryCall):
 
     def _enqueue(self, peers: Peers, stream: int, at: Addresses) -> None:
         def call(name: str, *arguments: Any) -> None:
-            peers.nccl.call(name, *arguments, peers.communicators[self.channel], c_void_p(stream))
+            peers.call(name, *arguments, peers.communicators[self.channel], c_void_p(stream))
 
         if self.opcode in ("all-reduce", "reduce-scatter", "all-gather", BROADCAST):
             name, *rest = self._among_all()
@@ -93,14 +93,14 @@ class Collective(LibraryCall):
             return
         if not sources and self.opcode != _SEND:
             peers.device.call("cuMemsetD8Async", at.results[0], 0, size, stream)
-        peers.nccl.call("ncclGroupStart")  # Together, so that no send waits for a later receive.
+        peers.call("ncclGroupStart")  # Together, so that no send waits for a later receive.
         for name, ranks, arrays in (
             ("ncclSend", targets, at.operands),
             ("ncclRecv", sources, at.results),
         ):
             for block, rank in enumerate(ranks):
                 call(name, c_void_p(arrays[0] + block * size), c_size_t(size), _BYTE, rank)
-        peers.nccl.call("ncclGroupEnd")
+        peers.call("ncclGroupEnd")
 
     def _among_all(self) -> tuple[Any, ...]:
         """The function, and its arguments after the two arrays."""

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import Structure, byref, c_int, c_ubyte, c_uint32, c_void_p
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from insitu.collectives.world import join
 from insitu.cuda.device import Device
-from insitu.cuda.libraries.session import Session
 from insitu.errors import Error
 from insitu.hlo.groups import Groups
 
@@ -37,12 +36,17 @@ class Channel(NamedTuple):
 
 class Peers:
     def __init__(self, device: Device) -> None:
-        self.device, self.world, self.nccl = device, join(), Session(device).library("nccl")
+        self.device, self.world, self._nccl = device, join(), device.open_library("nccl")
         self.communicators: dict[Channel, c_void_p] = {}
         flags = device.driver.CU_MEMHOSTALLOC_PORTABLE | device.driver.CU_MEMHOSTALLOC_DEVICEMAP
         self._progress_address = int(device.call("cuMemHostAlloc", 4, flags))
         self._is_watching, self._last_progress = False, 0.0
         threading.Thread(target=self._watch, name="insitu NCCL watch", daemon=True).start()
+
+    def call(self, function: str, *arguments: Any) -> None:
+        """Through ctypes, for which a Python integer is a C `int`."""
+        if status := getattr(self._nccl, function)(*arguments):
+            raise Error(f"nccl reported an error ({function}: status {status})")
 
     def connect(self, channel: Channel) -> None:
         """All ranks do so together."""
@@ -50,9 +54,10 @@ class Peers:
             groups, name = channel.groups or (tuple(range(self.world.size)),), UniqueId()
             members = self.world.subgroup(groups)
             if members.rank == 0:
-                self.nccl.call("ncclGetUniqueId", byref(name))
+                self.call("ncclGetUniqueId", byref(name))
             members.Bcast(name.bytes)
-            made = self.nccl.create("ncclCommInitRank", members.size, name, members.rank)
+            made = c_void_p()
+            self.call("ncclCommInitRank", byref(made), members.size, name, members.rank)
             self.communicators[channel] = made
 
     def report_progress(self, stream: int) -> None:
@@ -82,7 +87,7 @@ class Peers:
     def _check_communicators(self) -> None:
         status = c_int()
         for communicator in list(self.communicators.values()):
-            self.nccl.call("ncclCommGetAsyncError", communicator, byref(status))
+            self.call("ncclCommGetAsyncError", communicator, byref(status))
             if status.value not in (0, _IN_PROGRESS):
                 raise Error(f"NCCL failed with status {status.value}: has another rank died?")
 

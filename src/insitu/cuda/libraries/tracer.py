@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Tracer:
     def trace(self, call: LibraryCall, addresses: Addresses) -> Trace:
         """The call on these addresses. Later traces may destroy its graph."""
         key, traces = (call, addresses), self._collective if call.is_collective else self._recent
-        with self._session.lock:
+        with self._using_library(call):
             trace = traces.pop(key) if key in traces else self._capture(call, addresses)
             traces[key] = trace
             if len(self._recent) > self.capacity:
@@ -52,8 +53,19 @@ class Tracer:
 
     def run(self, call: LibraryCall, addresses: Addresses, stream: int) -> None:
         """Make the call on a stream, outside any graph."""
-        with self._session.lock:
+        with self._using_library(call):
             self._plan(call, stream)(addresses)
+
+    @contextmanager
+    def _using_library(self, call: LibraryCall) -> Iterator[None]:
+        with self._session.lock:
+            try:
+                yield
+            except Error:
+                raise
+            except Exception as error:  # The bindings' exceptions have no other base in common.
+                meaning = "out of memory on the GPU: " * ("ALLOC" in str(error))
+                raise Error(f"{meaning}{call.name} failed: {error}") from error
 
     def _plan(self, call: LibraryCall, stream: int) -> Enqueue:
         self._session.stream = stream

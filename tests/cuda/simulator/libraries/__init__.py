@@ -1,4 +1,4 @@
-"""NumPy behind the C interfaces of the NVIDIA libraries that the back end calls."""
+"""NumPy behind the interfaces of the NVIDIA libraries that the back end calls."""
 
 from simulator.libraries.blas import Cublas, CublasLt
 from simulator.libraries.dnn import Cudnn
@@ -11,6 +11,6 @@ LIBRARIES = {
     "cublasLt": CublasLt,
     "cudnn": Cudnn,
     "cufft": Cufft,
-    "cusolver": Cusolver,
+    "cusolverDn": Cusolver,
     "nccl": Nccl,
 }

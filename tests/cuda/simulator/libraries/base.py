@@ -1,30 +1,40 @@
-"""A simulated library is reached as a real one is: through C function pointers."""
+"""A simulated library stands in for one of NVIDIA's bindings, whose types and enums it shares."""
 
 import ctypes
-import traceback
-from functools import cache
+import importlib
+import operator
+import re
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import count
 
 import ml_dtypes
 import numpy as np
 
-from insitu.cuda.libraries.peers import UniqueId
-from simulator.errors import DeviceFault, require
+from simulator.errors import DeviceFault, Refusal, require
 from simulator.graphs import Work
 
 DATA_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
-_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "s": UniqueId}
 _NUMBERS = count(0x7F00_0000_0000, 64)  # too wide for an int, as real addresses are
 
 
-def c_function(name, signature):
-    """Exports a method. The signature has a letter for each pointer, int, long and NCCL id."""
+def exported(*names):
+    """The functions that a method stands for."""
 
     def mark(method):
-        method.exports = [*getattr(method, "exports", ()), (name, signature.replace(" ", ""))]
+        method.exports = [*getattr(method, "exports", ()), *names]
         return method
 
     return mark
+
+
+def _check_arguments(function, arguments):
+    """Against the C types in the first line of the real function's docstring."""
+    parameters = re.findall(r"[^, ][^,]*", re.search(r"\((.*?)\)", function.__doc__)[1])
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if kind := parameter.rpartition(" ")[0]:
+            limit = 2**31 if kind == "int" else 2**63
+            assert -limit <= operator.index(argument) < limit, f"{parameter} is given {argument}"
 
 
 def read(address, dtype, length=None):
@@ -49,54 +59,48 @@ class Thing:
 
 
 class Library:
-    INVALID = 7  # the status of a refusal
+    BINDINGS = ""  # the module
 
     def __init__(self, driver):
-        self.driver, self.things, self._functions = driver, {}, {}
+        self.driver, self.things = driver, {}
 
     @classmethod
     @cache
     def exports(cls):
         methods = (getattr(cls, name) for name in dir(cls))
         marked = [method for method in methods if isinstance(getattr(method, "exports", 0), list)]
-        return {
-            name: (method, signature) for method in marked for name, signature in method.exports
-        }
+        return {name: method for method in marked for name in method.exports}
 
     def __getattr__(self, name):
-        if name not in self._functions:
-            callback = self._callback(name, *self.exports()[name])
-            # Like a function of a CDLL, this one knows nothing of its arguments.
-            bare = ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int))
-            bare.argtypes = None
-            self._functions[name] = bare, callback
-        return self._functions[name][0]
+        real = getattr(importlib.import_module(self.BINDINGS), name)
+        if name in self.exports():
+            return partial(self._call, name, real)
+        assert isinstance(real, type) or name.endswith("_dtype"), f"{name} is not simulated"
+        return real
 
-    def _callback(self, name, method, signature):
-        def call(*arguments):
-            with self.driver.exclusive(name):
-                try:
-                    self.driver.admit(name)
-                    self.name = name
-                    method(self, *arguments)
-                except Exception:  # It cannot cross the C call.
-                    self.driver.refusals.append(f"{name}: {traceback.format_exc()}")
-                    traceback.print_exc()
-                    return self.INVALID
-            return 0
+    def _call(self, name, real, *arguments):
+        _check_arguments(real, arguments)
+        with self.entered(name):
+            return self.exports()[name](self, *arguments)
 
-        return ctypes.CFUNCTYPE(ctypes.c_int, *map(_C_TYPES.get, signature))(call)
+    @contextmanager
+    def entered(self, name):
+        with self.driver.exclusive(name):
+            try:
+                self.driver.admit(name)
+                self.name = name
+                yield
+            except Refusal as refusal:
+                self.driver.refusals.append(f"{name}: {refusal}")
+                raise
 
-    def create(self, out, **fields):
+    def make(self, **fields):
         number = next(_NUMBERS)
         self.things[number] = Thing(**fields)
-        write(out, np.int64, number)
+        return number
 
-    def destroy(self, thing):
+    def forget(self, thing):
         del self.things[thing]
-
-    def set_stream(self, handle, stream):
-        self.things[handle].stream = stream or 0
 
     def submit(self, stream, run, workspace=None, size=0):
         """Queue a kernel. It spoils its workspace, as a real one may."""

@@ -4,20 +4,15 @@ import numpy as np
 import scipy.linalg
 
 from simulator.errors import require
-from simulator.libraries.base import DATA_TYPES, Library, c_function, read, write
+from simulator.libraries.base import DATA_TYPES, Library, exported, read, write
 
-TYPE_OF_LETTER = {"S": np.float32, "D": np.float64, "C": np.complex64, "Z": np.complex128}
+TYPE_OF_LETTER = {"s": np.float32, "d": np.float64, "c": np.complex64, "z": np.complex128}
 _COMPUTE_TYPES = {68: np.float32, 70: np.float64, 77: np.float32}
 _TF32 = 77
 
 
-def for_each_type(pattern, signature, letters="SDCZ"):
-    def mark(method):
-        for letter in letters:
-            method = c_function(pattern.format(letter), signature)(method)
-        return method
-
-    return mark
+def for_each_type(*routines, letters="sdcz"):
+    return exported(*(letter + routine for routine in routines for letter in letters))
 
 
 def tf32(x):
@@ -39,7 +34,7 @@ def _check_types(a, b, c, compute):
 
 class OnMatrices(Library):
     def element_type(self):
-        return TYPE_OF_LETTER[self.name.removeprefix("cublas").removeprefix("cusolverDn")[0]]
+        return TYPE_OF_LETTER[self.name[0]]
 
     def pointers(self, table, count):
         return self.array(table, np.int64, (count,)).tolist()
@@ -48,24 +43,29 @@ class OnMatrices(Library):
         a[...], found, info[...] = scipy.linalg.get_lapack_funcs("getrf", (a,))(a)
         pivots[...] = found + 1
 
+    def factor_qr(self, a, tau):
+        scales = self.array(tau, a.dtype, (min(a.shape),))
+        a[...], scales[...] = scipy.linalg.get_lapack_funcs("geqrf", (a,))(a)[:2]
+
 
 class Cublas(OnMatrices):
-    @c_function("cublasCreate_v2", "p")
-    def create_handle(self, out):
-        self.create(out, workspace=None)
+    BINDINGS = "nvmath.bindings.cublas"
 
-    @c_function("cublasSetStream_v2", "pp")
-    def set_stream(self, handle, stream):
-        super().set_stream(handle, stream)
-        self.things[handle].workspace = None
+    @exported("create")
+    def _create(self):
+        return self.make(workspace=None)
 
-    @c_function("cublasSetWorkspace_v2", "ppl")
-    def set_workspace(self, handle, address, size):
+    @exported("set_stream")
+    def _set_stream(self, handle, stream):
+        vars(self.things[handle]).update(stream=stream, workspace=None)
+
+    @exported("set_workspace")
+    def _set_workspace(self, handle, address, size):
         require(address % 256 == 0, "a workspace is not aligned")
         self.things[handle].workspace = address, size
 
-    @c_function("cublasSetMathMode", "pi")
-    def set_math_mode(self, handle, mode):
+    @exported("set_math_mode")
+    def _set_math_mode(self, handle, mode):
         require(mode in (0, 16), "this mode is not simulated")
 
     def launch(self, handle, run):
@@ -73,7 +73,7 @@ class Cublas(OnMatrices):
         require(handle.workspace, "with no workspace, a captured call would allocate")
         self.submit(handle.stream, run, *handle.workspace)
 
-    @c_function("cublasGemmStridedBatchedEx", "p ii iii p piil piil p piil iii")
+    @exported("gemm_strided_batched_ex")
     def gemm(self, handle, flip_a, flip_b, m, n, k, alpha, *rest):
         a, b, beta, c, (batch, compute, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
         _check_types(a[1], b[1], c[1], compute)
@@ -91,8 +91,7 @@ class Cublas(OnMatrices):
 
         self.launch(handle, run)
 
-    @for_each_type("cublas{}trsm_v2", "p iiii ii p pi pi")
-    @for_each_type("cublas{}trsmBatched", "p iiii ii p pi pi i")
+    @for_each_type("trsm", "trsm_batched")
     def trsm(self, handle, right, upper, operation, unit, m, n, alpha, a, lda, b, ldb, batch=None):
         dtype, order = self.element_type(), n if right else m
         options = {"side": right, "lower": not upper, "trans_a": operation, "diag": unit}
@@ -107,7 +106,7 @@ class Cublas(OnMatrices):
 
         self.launch(handle, run)
 
-    @for_each_type("cublas{}getrfBatched", "p i pi pp i")
+    @for_each_type("getrf_batched")
     def getrf(self, handle, n, table, leading, pivots, info, batch):
         dtype = self.element_type()
 
@@ -121,38 +120,46 @@ class Cublas(OnMatrices):
 
         self.launch(handle, run)
 
+    @for_each_type("geqrf_batched")
+    def geqrf(self, handle, m, n, table, leading, scales, info, batch):
+        dtype = self.element_type()
+        require(not self.driver.memory.start_of(info), "the status is in the GPU's memory")
+        write(info, np.int32, 0)
+
+        def run():
+            for a, tau in zip(*(self.pointers(x, batch) for x in (table, scales)), strict=True):
+                self.factor_qr(self.matrices(a, dtype, m, n, leading)[0], tau)
+
+        self.launch(handle, run)
+
 
 def _gelu(x):
     return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
 class CublasLt(Library):
+    BINDINGS = "nvmath.bindings.cublasLt"
     _ACTIVATIONS = ((2, lambda x: np.maximum(x, 0)), (32, _gelu))
 
-    @c_function("cublasLtCreate", "p")
-    @c_function("cublasLtMatmulPreferenceCreate", "p")
-    @c_function("cublasLtMatmulDescCreate", "pii")
-    def create_settings(self, out, compute=None, scale=None):
-        self.create(out, compute=compute, settings={})
+    @exported("create", "matmul_preference_create", "matmul_desc_create")
+    def create_settings(self, compute=None, scale=None):
+        return self.make(compute=compute, settings={})
 
-    @c_function("cublasLtMatrixLayoutCreate", "pilll")
-    def create_layout(self, out, dtype, *sizes):
-        self.create(out, dtype=dtype, sizes=sizes)
+    @exported("matrix_layout_create")
+    def create_layout(self, dtype, *sizes):
+        return self.make(dtype=dtype, sizes=sizes)
 
-    @c_function("cublasLtMatmulPreferenceDestroy", "p")
-    @c_function("cublasLtMatmulDescDestroy", "p")
-    @c_function("cublasLtMatrixLayoutDestroy", "p")
-    def destroy(self, thing):
-        super().destroy(thing)
+    @exported("matmul_preference_destroy", "matmul_desc_destroy", "matrix_layout_destroy")
+    def _destroy(self, thing):
+        self.forget(thing)
 
-    @c_function("cublasLtMatmulDescSetAttribute", "pipl")
-    @c_function("cublasLtMatmulPreferenceSetAttribute", "pipl")
+    @exported("matmul_desc_set_attribute", "matmul_preference_set_attribute")
     def set_attribute(self, thing, attribute, value, size):
-        wide = 8 if "Desc" in self.name else 1  # the bias's address, or the workspace's size
+        wide = 8 if "desc" in self.name else 1  # the bias's address, or the workspace's size
         require(size == (8 if attribute == wide else 4), "an attribute of the wrong size")
         self.things[thing].settings[attribute] = read(value, f"i{size}")
 
-    @c_function("cublasLtMatmulAlgoGetHeuristic", "pp pppp p i pp")
+    @exported("matmul_algo_get_heuristic")
     def choose(self, *arguments):
         """An algorithm is the alignment that it needs of each matrix, then its workspace."""
         preference, _, results, count = arguments[6:]
@@ -160,8 +167,8 @@ class CublasLt(Library):
         write(results, np.int64, [*(settings.get(n, 256) for n in range(5, 9)), settings.get(1, 0)])
         write(count, np.int32, 1)
 
-    @c_function("cublasLtMatmul", "pp p pp pp p pp pp p pl p")
-    def matmul(self, handle, operation, alpha, *rest):
+    @exported("matmul")
+    def _matmul(self, handle, operation, alpha, *rest):
         a, b, beta, d = rest[0:2], rest[2:4], rest[4], rest[7:9]
         algorithm, workspace, size, stream = rest[9:]
         compute, settings = self.things[operation].compute, dict(self.things[operation].settings)

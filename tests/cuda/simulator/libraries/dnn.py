@@ -1,120 +1,143 @@
-"""cuDNN's convolutions."""
+"""The convolutions of cuDNN's front end, which cannot make a graph without the real library."""
 
+from enum import Enum
+from functools import partialmethod
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from simulator.errors import require
-from simulator.libraries.base import DATA_TYPES, Library, c_function, read, write
+from simulator.libraries.base import Library
 from simulator.libraries.blas import tf32
 
-_ROLES = {"Forward": "xwy", "BackwardData": "wyx", "BackwardFilter": "xyw"}
-_FMA_MATH = 3
-_WORKSPACE_BYTES = 4096
-_PERFORMANCE = np.dtype("i4,i4,f4,u8,i4,i4,3i4", align=True)
-# As cuDNN may rank them: one that fails, an FFT, one that uses atomics, and then a good one.
-_RANKED = ((3, 9, 1), (4, 0, 1), (0, 0, 0), (1, 0, 1))  # algorithm, status, determinism
+_NOTES = "TENSOR_CORE DOWN_CONVERT_INPUTS REDUCED_PRECISION_REDUCTION FFT NONDETERMINISTIC WINOGRAD"
+_ALIGNMENT = 16  # what the front end promises for each tensor
+_STAGES = "validate", "build_operation_graph", "create_execution_plans", "check_support"
 
 
-def _each_direction(pattern, signature):
-    def mark(method):
-        for direction in _ROLES:
-            method = c_function(pattern.format(direction), signature)(method)
-        return method
+class Engine(NamedTuple):
+    notes: set[str]
+    workspace: int = 4096
 
-    return mark
+
+class NotSupported(Exception):
+    pass
 
 
 class Cudnn(Library):
-    INVALID = 2000
+    cudnnGraphNotSupportedError = NotSupported
+    data_type = Enum("data_type", {"FLOAT": np.float32, "DOUBLE": np.float64})
+    heur_mode = Enum("heur_mode", "A B FALLBACK")
+    numerical_note = Enum("numerical_note", _NOTES)
+    engines = (  # as cuDNN may rank them
+        Engine({"WINOGRAD"}),
+        Engine({"FFT"}),
+        Engine({"NONDETERMINISTIC"}),
+        Engine(set(), 1 << 26),
+        Engine({"TENSOR_CORE", "DOWN_CONVERT_INPUTS"}),
+        Engine({"TENSOR_CORE"}),
+        Engine(set()),
+    )
+    last_used = None  # of those
 
-    @c_function("cudnnCreate", "p")
-    @c_function("cudnnCreateTensorDescriptor", "p")
-    @c_function("cudnnCreateFilterDescriptor", "p")
-    @c_function("cudnnCreateConvolutionDescriptor", "p")
-    def create_handle(self, out):
-        self.create(out, groups=1, math=0)
+    def create_handle(self):
+        with self.entered("create_handle"):
+            return self.make()
 
-    @c_function("cudnnDestroyTensorDescriptor", "p")
-    @c_function("cudnnDestroyFilterDescriptor", "p")
-    @c_function("cudnnDestroyConvolutionDescriptor", "p")
-    def destroy(self, thing):
-        super().destroy(thing)
-
-    @c_function("cudnnSetStream", "pp")
     def set_stream(self, handle, stream):
-        super().set_stream(handle, stream)
+        self.things[handle].stream = stream
 
-    @c_function("cudnnSetTensorNdDescriptorEx", "piiip")
-    def set_tensor(self, thing, channels_last, dtype, rank, dims):
-        require(rank in (4, 5) and channels_last in (0, 1), "an unsupported tensor")
-        described = {"channels_last": channels_last, "dims": read(dims, np.int32, rank)}
-        vars(self.things[thing]).update(described, dtype=DATA_TYPES[dtype])
+    def pygraph(self, *, io_data_type, compute_data_type, handle):
+        require(handle in self.things and io_data_type is compute_data_type, "not simulated")
+        return _Graph(self)
 
-    @c_function("cudnnSetFilterNdDescriptor", "piiip")
-    def set_filter(self, thing, dtype, channels_last, rank, dims):
-        self.set_tensor(thing, channels_last, dtype, rank, dims)
 
-    @c_function("cudnnSetConvolutionNdDescriptor", "pi ppp ii")
-    def set_window(self, thing, rank, padding, strides, dilations, mode, dtype):
-        axes = list(
-            zip(*(read(at, np.int32, rank) for at in (padding, strides, dilations)), strict=True)
+class _Tensor:
+    def __init__(self, dims=None, strides=None, data_type=None, is_real=False):
+        self.dims, self.strides, self.data_type, self.is_real = dims, strides, data_type, is_real
+
+    def _set(self, field, value):
+        setattr(self, field, value)
+        return self
+
+    set_output, set_data_type = partialmethod(_set, "is_real"), partialmethod(_set, "data_type")
+    set_dim, set_stride = partialmethod(_set, "dims"), partialmethod(_set, "strides")
+
+
+class _Graph:
+    def __init__(self, library):
+        self.library, self.engines, self.stages = library, [], []
+
+    def tensor(self, dim, stride, data_type):
+        return _Tensor(dim, stride, data_type, is_real=True)
+
+    def _convolution(self, roles, first, second, *, padding, stride, dilation):
+        self.roles, self.axes = roles, list(zip(padding, stride, dilation, strict=True))
+        self.tensors = dict(zip(roles, (first, second, _Tensor()), strict=True))
+        return self.tensors[roles[2]]
+
+    conv_fprop = partialmethod(_convolution, "xwy")
+    conv_dgrad = partialmethod(_convolution, "ywx")
+    conv_wgrad = partialmethod(_convolution, "xyw")
+
+    def _reach(self, stage):
+        require(self.stages == [*_STAGES][: (*_STAGES, stage).index(stage)], f"{stage} is early")
+        self.stages.append(stage)
+
+    def validate(self):
+        self._reach("validate")
+        require(all(x.is_real for x in self.tensors.values()), "the result is virtual")
+
+    def build_operation_graph(self):
+        self._reach("build_operation_graph")
+        x, w, y = (self.tensors[role].dims for role in "xwy")
+        require(all(p >= 0 and min(s, d) > 0 for p, s, d in self.axes), "a bad window")
+        sizes = zip(x[2:], w[2:], self.axes, strict=True)
+        spatial = [1 + (size + 2 * p - (taps - 1) * d - 1) // s for size, taps, (p, s, d) in sizes]
+        self.groups, rest = divmod(x[1], w[1])
+        require(
+            len(x) in (4, 5) and not rest and y == [x[0], w[0], *spatial], "the shapes disagree"
         )
-        require(mode == 1 and all(p >= 0 and min(s, d) > 0 for p, s, d in axes), "a bad window")
-        self.things[thing].axes = axes
 
-    @c_function("cudnnSetConvolutionGroupCount", "pi")
-    def set_groups(self, thing, groups):
-        self.things[thing].groups = groups
+    def create_execution_plans(self, modes):
+        self._reach("create_execution_plans")
+        self.engines = self.library.engines
 
-    @c_function("cudnnSetConvolutionMathType", "pi")
-    def set_math(self, thing, math):
-        self.things[thing].math = math
+    def deselect_numeric_notes(self, notes):
+        self.engines = [x for x in self.engines if x.notes.isdisjoint(n.name for n in notes)]
 
-    @_each_direction("cudnnGetConvolution{}Algorithm_v7", "p pppp i pp")
-    def rank_algorithms(self, *arguments):
-        count, results = arguments[-2:]
-        write(count, np.int32, len(_RANKED))
-        write(results, _PERFORMANCE, [(a, s, 0, _WORKSPACE_BYTES, d, 0, 0) for a, s, d in _RANKED])
+    def deselect_workspace_greater_than(self, size):
+        self.engines = [x for x in self.engines if x.workspace <= size]
 
-    @_each_direction("cudnnGetConvolution{}WorkspaceSize", "p pppp i p")
-    def workspace_size(self, *arguments):
-        write(arguments[-1], np.int64, _WORKSPACE_BYTES)
+    def check_support(self):
+        self._reach("check_support")
+        if not self.engines:
+            raise NotSupported("no execution plans support the graph")
 
-    @_each_direction("cudnnConvolution{}", "p p pp pp p i pl p pp")
-    def convolve(self, handle, alpha, *rest):
-        roles, (window, algorithm, *workspace, beta) = _ROLES[self.name[16:]], rest[4:9]
-        pairs = zip(roles, (rest[0:2], rest[2:4], rest[9:11]), strict=True)
-        arrays, window = (
-            {role: (self.things[of], at) for role, (of, at) in pairs},
-            self.things[window],
-        )
-        _check_shapes(window, *(arrays[role][0] for role in "xwy"))
-        scales = [read(at, arrays["x"][0].dtype) for at in (alpha, beta)]
-        require(scales == [1, 0] and algorithm == _RANKED[-1][0], "this is not simulated")
-        require(workspace[1] >= _WORKSPACE_BYTES, "the workspace is too small")
+    def build_plans(self):
+        self._reach("build_plans")
+        self.engine = self.engines[0]
+
+    def get_workspace_size(self):
+        return self.engine.workspace
+
+    def execute(self, places, workspace, handle):
+        library, tensors = self.library, self.tensors.values()
+        require(all(places[x] % _ALIGNMENT == 0 for x in tensors), "a misaligned tensor")
 
         def run():
-            *given, result = (self.tensor(*arrays[role]) for role in roles)
-            rounds = window.math != _FMA_MATH and result.dtype == np.float32
+            *given, result = (
+                library.array(places[x], x.data_type.value, x.dims, x.strides) for x in tensors
+            )
+            rounds = "TENSOR_CORE" in self.engine.notes and result.dtype == np.float32
             values = [*(tf32(x) if rounds else x for x in given), np.zeros_like(result)]
-            made = _convolve(window, dict(zip(roles, values, strict=True)), roles)
-            self.store(result, made, *given)
+            made = _convolve(self, dict(zip(self.roles, values, strict=True)), self.roles)
+            library.store(result, made, *given)
 
-        self.submit(self.things[handle].stream, run, *workspace)
-
-    def tensor(self, described, address):
-        if not described.channels_last:
-            return self.array(address, described.dtype, described.dims)
-        first, channels, *spatial = described.dims
-        return np.moveaxis(self.array(address, described.dtype, (first, *spatial, channels)), -1, 1)
-
-
-def _check_shapes(window, x, w, y):
-    sizes = zip(x.dims[2:], w.dims[2:], window.axes, strict=True)
-    spatial = [1 + (size + 2 * p - (taps - 1) * d - 1) // s for size, taps, (p, s, d) in sizes]
-    fits = x.dims[1] == w.dims[1] * window.groups and y.dims == [x.dims[0], w.dims[0], *spatial]
-    require(fits and x.channels_last == w.channels_last == y.channels_last, "the shapes disagree")
+        with library.entered("execute"):
+            library.last_used = self.engine
+            library.submit(library.things[handle].stream, run, workspace, self.engine.workspace)
 
 
 def _convolve(window, arrays, roles):

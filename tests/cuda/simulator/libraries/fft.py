@@ -5,39 +5,32 @@ import math
 import numpy as np
 
 from simulator.errors import require
-from simulator.libraries.base import Library, Thing, c_function, read, write
+from simulator.libraries.base import Library, Thing, exported
 
 _C2C, _R2C, _C2R, _DOUBLE = 0x29, 0x2A, 0x2C, 0x40
 
 
 class Cufft(Library):
-    INVALID = 4
+    BINDINGS = "nvmath.bindings.cufft"
 
-    @c_function("cufftCreate", "p")
-    def create_plan(self, out):
+    @exported("create")
+    def _create(self):
         number = max(self.things, default=0) + 1
         self.things[number] = Thing(allocates=True, work=None)
-        write(out, np.int32, number)
+        return number
 
-    @c_function("cufftDestroy", "i")
-    def destroy(self, plan):
-        super().destroy(plan)
+    @exported("destroy")
+    def _destroy(self, plan):
+        self.forget(plan)
 
-    @c_function("cufftSetStream", "ip")
-    def set_stream(self, plan, stream):
-        super().set_stream(plan, stream)
+    @exported("set_stream", "set_auto_allocation", "set_work_area")
+    def _set(self, plan, value):
+        fields = {"set_stream": "stream", "set_auto_allocation": "allocates"}
+        setattr(self.things[plan], fields.get(self.name, "work"), value)
 
-    @c_function("cufftSetAutoAllocation", "ii")
-    def set_allocation(self, plan, allocates):
-        self.things[plan].allocates = allocates
-
-    @c_function("cufftSetWorkArea", "ip")
-    def set_work_area(self, plan, address):
-        self.things[plan].work = address
-
-    @c_function("cufftMakePlanMany64", "iip pll pll il p")
+    @exported("make_plan_many64")
     def make_plan(self, plan, rank, lengths, *rest):
-        (transform, batch, out), lengths = rest[6:], read(lengths, np.int64, rank)
+        (transform, batch), lengths = rest[6:], lengths[:rank]
         require(not (rest[0] or rest[3]), "only packed arrays are simulated")
         require(1 <= rank <= 3 and min(*lengths, batch) > 0, "a bad size")
         is_awkward = any(n > 127 and all(n % p for p in range(2, 128)) for n in lengths)
@@ -48,9 +41,9 @@ class Cufft(Library):
             * (16 if is_awkward else 1)
         )
         vars(self.things[plan]).update(lengths=lengths, transform=transform, batch=batch, size=size)
-        write(out, np.int64, size)
+        return size
 
-    @c_function("cufftXtExec", "ippi")
+    @exported("xt_exec")
     def execute(self, plan, source, target, direction):
         plan = self.things[plan]
         require(plan.allocates or plan.work, "the plan has no work area")

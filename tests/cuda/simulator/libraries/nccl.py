@@ -7,16 +7,27 @@ collective, and a capture has event nodes unless NCCL_GRAPH_MIXING_SUPPORT is 0.
 import ctypes
 import itertools
 import os
+import traceback
 
 import numpy as np
 
+from insitu.cuda.libraries.peers import UniqueId
 from simulator.errors import require
 from simulator.graphs import Work
-from simulator.libraries.base import Library, c_function, write
+from simulator.libraries.base import Library, exported, write
 
 _TYPES = dict(enumerate(["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]))
 _NAMES = itertools.count(1)
 _MEETING = 1  # a tag
+_C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64, "s": UniqueId}
+_SIGNATURES = {}
+_INVALID_ARGUMENT = 4
+
+
+def c_function(name, signature):
+    """Exports a method. The signature has a letter for each pointer, int, long and unique id."""
+    _SIGNATURES[name] = signature.replace(" ", "")
+    return exported(name)
 
 
 def _mpi():
@@ -26,9 +37,27 @@ def _mpi():
 
 
 class Nccl(Library):
-    INVALID = 4
+    """It is reached as the real one is: through C function pointers."""
+
     grouped = None  # the transfers since ncclGroupStart
     error = 0  # that has come about since a call
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            try:
+                with self.entered(name):
+                    self.exports()[name](self, *arguments)
+            except Exception:  # It cannot cross the C call.
+                traceback.print_exc()
+                return _INVALID_ARGUMENT
+            return 0
+
+        callback = ctypes.CFUNCTYPE(ctypes.c_int, *map(_C_TYPES.get, _SIGNATURES[name]))(call)
+        # Like a function of a CDLL, this one knows nothing of its arguments.
+        bare = ctypes.cast(callback, ctypes.CFUNCTYPE(ctypes.c_int))
+        bare.argtypes, bare.callback = None, callback
+        setattr(self, name, bare)
+        return bare
 
     def ncclCommGetAsyncError(self, communicator, status):
         """Any thread may ask, even while another is stuck in the driver."""
@@ -61,7 +90,8 @@ class Nccl(Library):
             members = world.recv(source=root, tag=tag + 10_000)
         require(sorted(members) == [*range(size)], "the ranks do not agree")
         group = world.Get_group().Incl([members[n] for n in range(size)])
-        self.create(out, peers=world.Create_group(group), calls=itertools.count(), paths=set())
+        made = self.make(peers=world.Create_group(group), calls=itertools.count(), paths=set())
+        write(out, np.int64, made)
 
     def among(self, communicator, stream, source, given, target, dtype, combine):
         """`combine` makes this rank's result from everyone's `given` elements."""

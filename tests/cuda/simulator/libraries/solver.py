@@ -4,58 +4,53 @@ import numpy as np
 import scipy.linalg
 
 from simulator.errors import require
-from simulator.libraries.base import c_function, write
+from simulator.libraries.base import exported
 from simulator.libraries.blas import OnMatrices, for_each_type
 
 _WORK_SIZE = 64  # elements
+_JACOBI_WORK_SIZE = 1049  # for each matrix, as the real one asks for those of order 4
 
 
 def _lapack(name, a):
     return scipy.linalg.get_lapack_funcs(name, (a,))
 
 
-def _for_real_and_complex(real, other, signature):
-    def mark(method):
-        method = for_each_type(f"cusolverDn{{}}{real}", signature, "SD")(method)
-        return for_each_type(f"cusolverDn{{}}{other}", signature, "CZ")(method)
-
-    return mark
+def _for_real_and_complex(real, other):
+    return lambda x: for_each_type(real, letters="sd")(for_each_type(other, letters="cz")(x))
 
 
 class Cusolver(OnMatrices):
-    INVALID = 3
+    BINDINGS = "nvmath.bindings.cusolverDn"
 
-    @c_function("cusolverDnCreate", "p")
-    @c_function("cusolverDnCreateSyevjInfo", "p")
-    @c_function("cusolverDnCreateGesvdjInfo", "p")
-    def create_handle(self, out):
-        self.create(out)
+    @exported("create", "create_syevj_info", "create_gesvdj_info")
+    def _create(self):
+        return self.make()
 
-    @c_function("cusolverDnDestroySyevjInfo", "p")
-    @c_function("cusolverDnDestroyGesvdjInfo", "p")
-    def destroy(self, thing):
-        super().destroy(thing)
+    @exported("destroy_syevj_info", "destroy_gesvdj_info")
+    def _destroy(self, thing):
+        self.forget(thing)
 
-    @c_function("cusolverDnSetStream", "pp")
-    def set_stream(self, handle, stream):
-        super().set_stream(handle, stream)
+    @exported("set_stream")
+    def _set_stream(self, handle, stream):
+        self.things[handle].stream = stream
 
-    @for_each_type("cusolverDn{}potrf_bufferSize", "p ii pi p")
-    @for_each_type("cusolverDn{}getrf_bufferSize", "p ii pi p")
-    @for_each_type("cusolverDn{}geqrf_bufferSize", "p ii pi p")
-    @_for_real_and_complex("orgqr_bufferSize", "ungqr_bufferSize", "p iii pi p p")
-    @_for_real_and_complex("syevd_bufferSize", "heevd_bufferSize", "p iii pi p p")
+    @for_each_type("potrf_buffer_size", "getrf_buffer_size", "geqrf_buffer_size")
+    @_for_real_and_complex("orgqr_buffer_size", "ungqr_buffer_size")
+    @_for_real_and_complex("syevd_buffer_size", "heevd_buffer_size")
     def work_size(self, *arguments):
-        write(arguments[-1], np.int32, _WORK_SIZE)
+        return _WORK_SIZE
 
-    @_for_real_and_complex("syevjBatched_bufferSize", "heevjBatched_bufferSize", "p iii pi p ppi")
+    @_for_real_and_complex("syevj_batched_buffer_size", "heevj_batched_buffer_size")
+    @for_each_type("gesvdj_batched_buffer_size")
     def batched_work_size(self, *arguments):
-        write(arguments[-3], np.int32, _WORK_SIZE)
+        size = _JACOBI_WORK_SIZE * arguments[-1]
+        require(size < 2**31, "the workspace's size does not fit an int")
+        return size
 
-    @for_each_type("cusolverDn{}gesvdj_bufferSize", "p iiii pi p pi pi pp")
+    @for_each_type("gesvdj_buffer_size")
     def svd_work_size(self, *arguments):
         """More than the arena sets aside, as it can be."""
-        write(arguments[-2], np.int32, 2 << 20)
+        return 2 << 20
 
     def launch(self, handle, work, count, info, run):
         """`run` takes the type of the elements, and may return a status."""
@@ -72,13 +67,13 @@ class Cusolver(OnMatrices):
         a[...], status = _lapack("potrf", a)(a, lower=not upper, clean=False)
         return status
 
-    @for_each_type("cusolverDn{}potrf", "p ii pi pi p")
+    @for_each_type("potrf")
     def potrf(self, handle, upper, n, a, leading, *work):
         self.launch(
             handle, *work, lambda t: self.cholesky(self.matrices(a, t, n, n, leading)[0], upper)
         )
 
-    @for_each_type("cusolverDn{}potrfBatched", "p ii pi p i")
+    @for_each_type("potrf_batched")
     def potrf_batched(self, handle, upper, n, table, leading, info, batch):
         dtype = self.element_type()
 
@@ -90,7 +85,7 @@ class Cusolver(OnMatrices):
 
         self.submit(self.things[handle].stream, run)
 
-    @for_each_type("cusolverDn{}getrf", "p ii pi ppp")
+    @for_each_type("getrf")
     def getrf(self, handle, m, n, a, leading, work, pivots, info):
         def run(dtype):
             status, found = np.zeros(1, np.int32), self.array(pivots, np.int32, (min(m, n),))
@@ -99,18 +94,15 @@ class Cusolver(OnMatrices):
 
         self.launch(handle, work, _WORK_SIZE, info, run)
 
-    @for_each_type("cusolverDn{}geqrf", "p ii pi p pi p")
+    @for_each_type("geqrf")
     def geqrf(self, handle, m, n, address, leading, tau, *work):
-        def run(dtype):
-            a, scales = (
-                self.matrices(address, dtype, m, n, leading)[0],
-                self.array(tau, dtype, (min(m, n),)),
-            )
-            a[...], scales[...] = _lapack("geqrf", a)(a)[:2]
+        self.launch(
+            handle,
+            *work,
+            lambda t: self.factor_qr(self.matrices(address, t, m, n, leading)[0], tau),
+        )
 
-        self.launch(handle, *work, run)
-
-    @_for_real_and_complex("orgqr", "ungqr", "p iii pi p pi p")
+    @_for_real_and_complex("orgqr", "ungqr")
     def orgqr(self, handle, m, n, k, address, leading, tau, *work):
         def run(dtype):
             a = self.matrices(address, dtype, m, n, leading)[0]
@@ -118,8 +110,8 @@ class Cusolver(OnMatrices):
 
         self.launch(handle, *work, run)
 
-    @_for_real_and_complex("syevd", "heevd", "p iii pi p pi p")
-    @_for_real_and_complex("syevjBatched", "heevjBatched", "p iii pi p pi p pi")
+    @_for_real_and_complex("syevd", "heevd")
+    @_for_real_and_complex("syevj_batched", "heevj_batched")
     def syevd(self, handle, vectors, upper, n, address, leading, values, *rest):
         work, count, info, _, batch = (*rest, None, 1)[:5]
 
@@ -132,14 +124,25 @@ class Cusolver(OnMatrices):
 
         self.launch(handle, work, count, info, run)
 
-    @for_each_type("cusolverDn{}gesvdj", "p iiii pi p pi pi pi pp")
-    def gesvdj(self, handle, vectors, economy, m, n, address, leading, values, *rest):
+    @for_each_type("gesvdj_batched")
+    def gesvdj_batched(self, handle, vectors, m, n, *rest):
+        require(max(m, n) <= 32, "the matrices are too large for the batched routine")
+        require(rest[8] >= _JACOBI_WORK_SIZE * rest[-1], "the workspace is too small")
+        self.svd(handle, vectors, False, m, n, *rest)
+
+    @for_each_type("gesvdj")
+    def svd(self, handle, vectors, economy, m, n, address, leading, values, *rest):
+        work, count, info, _, batch = (*rest[4:], 1)[:5]
+
         def run(dtype):
-            a = self.matrices(address, dtype, m, n, leading)[0]
+            a = self.matrices(address, dtype, m, n, leading, leading * n, batch)
             u, found, vh = np.linalg.svd(a, full_matrices=not economy)
             self.array(values, found.dtype, found.shape)[...] = found
-            for basis, (at, step) in ((u, rest[0:2]), (vh.conj().T, rest[2:4])):
-                self.matrices(at, dtype, *basis.shape, step)[0] = basis if vectors else np.nan
+            self.array(info, np.int32, (batch,))[...] = 0
+            for basis, (at, step) in ((u, rest[0:2]), (vh.conj().mT, rest[2:4])):
+                rows, columns = basis.shape[1:]
+                made = self.matrices(at, dtype, rows, columns, step, step * columns, batch)
+                made[...] = basis if vectors else np.nan
             a[...] = np.nan
 
-        self.launch(handle, *rest[4:7], run)
+        self.launch(handle, work, count, info, run)
