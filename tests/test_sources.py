@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 from support import assert_same
 
 import insitu
@@ -108,6 +110,67 @@ def test_dynamic_shapes_are_refused_by_name():
             insitu.compile(source)
 
 
+@pytest.fixture(scope="module")
+def any_batch():
+    def model(x):
+        return jnp.tanh(x @ Y) / x.shape[0], jnp.arange(2 * x.shape[0])
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 30"), np.float32)
+    return jax.export.export(jax.jit(model))(shape).call
+
+
+def test_an_export_for_any_batch_size_runs_under_jit(any_batch):
+    run = insitu.jit(any_batch)
+    for x in X, X[:3]:
+        assert_same(run(x), jax.jit(any_batch)(x))
+
+
+def test_an_export_s_conditions_on_its_sizes_are_checked():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * n"), np.float32)
+    pairs = jax.export.export(jax.jit(lambda x: x.reshape(-1, 2)))(shape).call
+    with pytest.raises(ValueError, match=r"refining shapes|remainder"):
+        insitu.jit(pairs)(np.ones(5, np.float32))
+
+
+def test_sizes_that_follow_from_static_arguments_are_not_dynamic(any_batch):
+    call = jax.jit(any_batch)
+    for source in (call.lower(X).as_text(), jax.export.export(call)(X).serialize()):
+        assert_same(insitu.compile(source)(X), call(X))
+
+
+def with_resources(types, data):
+    results = ", ".join(types.values())
+    constants = (
+        f"%w{n} = stablehlo.constant dense_resource<{name}> : {type}"
+        for n, (name, type) in enumerate(types.items())
+    )
+    blobs = ", ".join(f'{name}: "0x10000000{x.tobytes().hex()}"' for name, x in data.items())
+    return f"""
+    func.func @main() -> ({results}) {{
+      {" ".join(constants)}
+      return {", ".join(f"%w{n}" for n in range(len(types)))} : {results}
+    }}
+    {{-# dialect_resources: {{ builtin: {{ {blobs} }} }} #-}}"""
+
+
+@pytest.mark.parametrize("as_bytecode", [False, True])
+def test_constants_may_keep_their_data_in_resources(as_bytecode):
+    weights = {
+        "layer.weight": ("tensor<30x9xf32>", Y),
+        "mask": ("tensor<9xi1>", Y[0] > 0),
+        "narrow": ("tensor<9xbf16>", Y[1].astype(jnp.bfloat16)),
+        "phase": ("tensor<9xcomplex<f32>>", Y[2] + 1j * Y[3]),
+        "count": ("tensor<i32>", np.array(-7, np.int32)),
+    }
+    types, data = ({name: pair[n] for name, pair in weights.items()} for n in range(2))
+    source = with_resources(types, data)
+    if as_bytecode:
+        with mlir.make_ir_context():
+            source = mlir.module_to_bytecode(ir.Module.parse(source))
+    for got, want in zip(insitu.compile(source)(), data.values(), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
 @pytest.mark.parametrize(
     "source, message",
     [
@@ -119,6 +182,8 @@ def test_dynamic_shapes_are_refused_by_name():
         (b"\x10\x00\x00\x00ML\xefR", "jax.export"),
         ("func.func @main(", "cannot convert"),
         ("func.func private @main(%x: tensor<i32>) -> tensor<i32>", "cannot convert"),
+        (with_resources({"__elided__": "tensor<3xf32>"}, {}), "the weights are missing"),
+        (with_resources({"w": "tensor<3xf32>"}, {"w": X[0, 0]}), "has 4 bytes, but .* takes 12"),
         (QUANTISED, ":2: quantised types are not supported"),
     ],
 )

@@ -63,7 +63,10 @@ def from_export(data: bytes, name: str) -> Module:
     except Exception as error:  # Flatbuffers does not validate, so damage can raise anything.
         raise Error(f"{name}: cannot read it as a serialised jax.export: {error}") from None
     if not all(isinstance(size, int) for aval in exported.in_avals for size in aval.shape):
-        raise Error(f"{name}: dynamic shapes are not supported")
+        raise Error(
+            f"{name}: dynamic shapes are not supported: give the export's `call` to insitu.jit,"
+            " which compiles it for the shapes of each call"
+        )
     if exported.nr_devices > 1:
         raise Error(f"{name}: {SEVERAL_DEVICES}")
     return _with_exported_signature(from_stablehlo(exported.mlir_module_serialized, name), exported)
