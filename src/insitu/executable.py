@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ from insitu.options import DEFAULTS, CollectiveMatmul, Options, Rounding
 from insitu.pipeline import Observer, plan
 from insitu.progress import progress
 from insitu.report import Report, report_on
+from insitu.report.facts import Argument
 from insitu.runtime.program import Backend
 from insitu.sources import contents_of, read_module
 
@@ -53,6 +54,7 @@ def compile_source(
     backend: Backend,
     observe: Observer | None = None,
     options: Options = DEFAULTS,
+    arguments: Sequence[Argument] = (),
 ) -> Executable:
     """Through the cache, unless someone wants to watch."""
     if is_launched():
@@ -69,11 +71,12 @@ def compile_source(
 
             module = read_module(contents, name)
             module.attrs.update(options.changed())
-            return Executable(module, backend, note)
+            return Executable(module, backend, note, arguments)
 
     if observe or not isinstance(backend, CpuBackend) or backend.timed:
         return build()
-    return cached([backend.cache_key, describe_targets(), repr(options), name, contents], build)
+    settings = [backend.cache_key, describe_targets(), repr((options, arguments))]
+    return cached([*settings, name, contents], build)
 
 
 @contextmanager
@@ -95,13 +98,19 @@ def within_limits() -> Iterator[None]:
 class Executable:
     """A compiled program. Several threads may call it at once."""
 
-    def __init__(self, module: Module, backend: Backend, observe: Observer | None = None) -> None:
+    def __init__(
+        self,
+        module: Module,
+        backend: Backend,
+        observe: Observer | None = None,
+        arguments: Sequence[Argument] = (),
+    ) -> None:
         self.program = plan(module, backend, observe)  # One from the cache has no `program`.
         self.commands = backend.record(self.program)
         self.ranks = int(module.attrs.get("replica_count", 1))
         self.argument_shapes = module.argument_shapes
         self.aliases = {number: at[0] for at, (number, _) in module.aliases.items()}
-        self._parameters = module.entry.parameters
+        self._parameters, self._arguments = module.entry.parameters, arguments
         self._origin = (self._parameters or [module.entry.root])[0].origin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,7 +120,7 @@ class Executable:
 
     @cached_property
     def report(self) -> Report:
-        return report_on(self.program, self.commands.stack_bytes)
+        return report_on(self.program, self.commands.stack_bytes, self._arguments)
 
     @property
     def host(self) -> Host:

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import insitu
+from insitu.frontend import lowering
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "unavoidable_copy.py"
 X = np.linspace(-1, 2, 1000, dtype=np.float32)
@@ -64,6 +65,52 @@ def test_copies_error_raises_the_explanation(example):
     with pytest.raises(insitu.Error) as raised:
         insitu.jit(example["prune"], copies="error")(X)
     assert str(only_loop_copy(example["prune"], X)) in str(raised.value)
+
+
+def test_a_closed_over_array_is_no_argument():
+    table = jnp.arange(100_000.0)
+
+    def write(row, buffer):
+        jax.debug.print("{}", row, ordered=True)
+        return table.at[:4].set(row), buffer.at[:4].set(row)
+
+    of_table, of_buffer = insitu.explain(write, X[:4], X).copies
+    assert of_table.made.event == "passed in as a closed-over array"
+    assert of_table.advice == "pass it as a donated argument"
+    assert of_buffer.reason.startswith("argument 1 (buffer) is not donated")
+    donating = insitu.jit(write, donate_argnums=1)
+    assert insitu.explain(donating, X[:4], X).copies == [of_table]
+
+
+def poke_each(at, unused, state, *rest, extra):
+    return [x.at[at].set(1.0) for x in (state["w"], rest[1], extra)]
+
+
+def test_arguments_have_the_numbers_that_donate_argnums_takes():
+    arguments = 3, (X, X), {"b": X, "w": X}, X, X[:900]
+    report = insitu.explain(insitu.jit(poke_each, static_argnums=0), *arguments, extra=X[:800])
+    assert [copy.made.event.removeprefix("passed in as ") for copy in report.copies] == [
+        *["argument 2 (state['w'])", "argument 4 (rest[1])", "argument extra"]
+    ]
+
+
+def test_an_argument_whose_name_jax_has_dropped_is_not_taken_for_closed_over():
+    count = jax.new_ref(jnp.zeros(1))
+
+    def poke(x):
+        count[0] += 1
+        return x.at[3].set(1.0)
+
+    (copy,) = insitu.explain(poke, X).copies
+    assert "is not donated" in copy.reason
+
+
+def test_arguments_keep_their_names_when_insitu_is_enabled(monkeypatch):
+    monkeypatch.setattr(lowering, "LISTENERS", [(made := []).append])
+    with insitu.enabled():
+        jax.jit(lambda scale, state: state["w"].at[3].set(scale))(2.0, {"b": X, "w": X})
+    (copy,) = made[-1].executable.report.copies
+    assert copy.reason.startswith("argument state['w'] is not donated")
 
 
 def test_copy_outside_a_loop_is_explained_but_not_refused():

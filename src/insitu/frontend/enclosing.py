@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -38,7 +39,7 @@ def install() -> None:
             try:
                 return run_on_xla(*args, jaxpr=jaxpr, **params)
             except lowering.NeedsRanks as need:
-                known = Sharded(_flat_jit(jaxpr, *shardings), need.mark.mode, need.mark.options)
+                known = Sharded(_flat_jit(jaxpr, *shardings), replace(need.mark, positional=()))
                 if not (program := known.program_for(args, {})[0]):
                     raise
                 _on_ranks.setdefault(jaxpr, {})[shardings] = known

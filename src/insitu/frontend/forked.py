@@ -91,7 +91,7 @@ class _Executable(stages.Executable):
         if lacking := _what_needs_xla(facts):
             raise Error(f"{lacking} cannot be used after a fork: use the `spawn` start method")
         self._facts, self._tokens = facts, len(facts["ordered_effects"])
-        self._run = lowering.compile_module(module, facts["host_callbacks"], CpuBackend())
+        self._run = lowering.compile_module(module, facts, CpuBackend())
 
     def create_cpp_call(self, params: Any) -> None:
         return None

@@ -23,6 +23,7 @@ from insitu.cpu.backend import CpuCommandBuffer
 from insitu.errors import Error
 from insitu.executable import Executable
 from insitu.frontend import enclosing, forked, lowering
+from insitu.frontend.arguments import positional_names
 from insitu.frontend.failures import with_own_failures
 from insitu.frontend.marks import Mark
 from insitu.frontend.sharded import RankProgram, Sharded
@@ -134,13 +135,13 @@ def _new_jits(
     lowering.install()
     forked.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
-    mark = str(Mark(name, mode, own))
+    mark = Mark(name, mode, own, positional_names(fn))
     inner_options = {key: options[key] for key in ARGUMENT_OPTIONS if key in options}
-    inner = jax.jit(stand_in_for(fn, weak, mark), **inner_options)
+    inner = jax.jit(stand_in_for(fn, weak, str(mark)), **inner_options)
     outer = jax.jit(stand_in_for(fn, inner, name), **options)
     options["keep_unused"] = True
     whole = jax.jit(stand_in_for(fn, weak, lowering.SHARDED), **options)
-    return _Jits(outer, inner, Sharded(whole, mode, own))
+    return _Jits(outer, inner, Sharded(whole, mark))
 
 
 def _name_of(fn: Any) -> str:

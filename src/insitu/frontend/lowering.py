@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from insitu.cache import once
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
 from insitu.frontend import handler, programs
+from insitu.frontend.arguments import arguments_of
 from insitu.frontend.constants import hoisting_constants
 from insitu.frontend.custom_call import emit_call
 from insitu.frontend.ffi_targets import adopt_ffi_targets
@@ -27,6 +28,7 @@ from insitu.frontend.marks import Mark, note_callee, options_for
 from insitu.hlo.collectives import COLLECTIVES, RAGGED, TO_GLOBAL
 from insitu.options import DEFAULTS, Options
 from insitu.report import refuse_loop_copies
+from insitu.report.facts import Argument
 from insitu.runtime.program import Backend
 
 Constants = list[tuple[Any, Any]]  # closed-over arrays, each with its abstract value
@@ -114,8 +116,9 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
     key = name, jaxpr, donated, outer.axis_context
     if key not in outer.cached_primitive_lowerings:
         lowered, constants = _lower_apart(outer, mark.name, jaxpr, ordered, donated)
+        arguments = arguments_of(jaxpr, mark.positional, len(ordered) + len(constants))
         try:
-            callee = _Callee(outer, mark, lowered, constants)
+            callee = _Callee(outer, mark, lowered, constants, arguments)
         except NeedsRanks as need:
             need.mark = mark
             raise
@@ -180,11 +183,18 @@ def _lower_apart(
 class _Callee:
     """A marked function, compiled for the module that calls it."""
 
-    def __init__(self, outer: Any, mark: Mark, lowered: Any, constants: Constants) -> None:
+    def __init__(
+        self,
+        outer: Any,
+        mark: Mark,
+        lowered: Any,
+        constants: Constants,
+        arguments: Sequence[Argument],
+    ) -> None:
         platform = PLATFORMS[outer.platforms[0]]()
         backend, devices = platform.backend(mark.mode), _device_count(outer)
         self.executable = compile_module(
-            lowered.module, lowered.host_callbacks, backend, devices, mark.options
+            lowered.module, lowered._asdict(), backend, devices, mark.options, arguments
         )
         self.constants = constants
         if mark.mode == "strict":
@@ -211,23 +221,30 @@ class _Callee:
 
 
 def compile_module(
-    module: Any, callbacks: Any, backend: Backend, devices: int = 1, options: Options = DEFAULTS
+    module: Any,
+    facts: Mapping[str, Any],
+    backend: Backend,
+    devices: int = 1,
+    options: Options = DEFAULTS,
+    arguments: Sequence[Argument] = (),
 ) -> Executable:
-    """Compile the StableHLO that JAX has lowered a function to."""
-    text = hlo_text(module)
+    """Compile the StableHLO that JAX has lowered a function to. `facts` are JAX's about it."""
+    text = hlo_text(module, facts)
     adopt_ffi_targets(text)
     if devices > 1 and _AMONG_DEVICES.search(text):
         raise NeedsRanks(
             "a function for several devices can only be called, and only in a script that"
             f" `insitu run -n {devices}` starts"
         )
-    executable = compile_source(text, backend, None, options_for(module, options))
-    if callbacks:
+    executable = compile_source(text, backend, None, options_for(module, options), arguments)
+    if callbacks := facts["host_callbacks"]:
         executable.host.callbacks = callbacks
     return executable
 
 
-def hlo_text(module: Any) -> str:
+def hlo_text(module: Any, facts: Mapping[str, Any]) -> str:
+    if facts["shape_poly_state"].uses_dim_vars:  # It calls an export with symbolic dimensions.
+        module = mlir.refine_polymorphic_shapes(module)
     printing = hlo.HloPrintOptions.short_parsable()
     printing.print_metadata = True
     computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))

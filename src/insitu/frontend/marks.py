@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 
 from insitu.options import DEFAULTS, Options
 
-_MARKED = re.compile(r"insitu(?:\[(\w+)\])?((?:<\w+=\w+>)*)\((.*)\)", re.DOTALL)
+_MARKED = re.compile(r"insitu(?:\[(\w+)\])?((?:<\w+=\w+>)*)\((.*)\)((?: [^\s()]+)*)", re.DOTALL)
 _OPTION = re.compile(r"<(\w+)=(\w+)>")
 _HAS_STRICT_CALLEE = "insitu.strict_rounding"
 
@@ -25,17 +25,19 @@ class Mark:
     name: str
     mode: str = ""  # "strict" to refuse copies in loops, or "timed" to profile
     options: Options = DEFAULTS
+    positional: tuple[str, ...] = ()  # the names of the function's parameters
 
     def __str__(self) -> str:
         mode = f"[{self.mode}]" if self.mode else ""
         options = "".join(f"<{name}={value}>" for name, value in self.options.changed().items())
-        return f"insitu{mode}{options}({self.name})"
+        return " ".join([f"insitu{mode}{options}({self.name})", *self.positional])
 
     @staticmethod
     def parse(text: str) -> Mark | None:
         if not (found := _MARKED.fullmatch(text)):
             return None
-        return Mark(found[3], found[1] or "", Options(**dict(_OPTION.findall(found[2]))))
+        options = Options(**dict(_OPTION.findall(found[2])))
+        return Mark(found[3], found[1] or "", options, tuple(found[4].split()))
 
 
 def note_callee(module: Any, mark: Mark) -> None:

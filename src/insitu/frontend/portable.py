@@ -46,4 +46,5 @@ def lower_whole(fn: Function, args: Sequence[Any], jit_options: dict[str, Any]) 
         raise Error("cannot export a function for several devices, or one with collectives")
     names = traced.jaxpr.jaxpr.debug_info
     arguments, results = list(names.arg_names or ()), list(names.result_paths or ())
-    return Whole(hlo_text(module), options_for(module, Options.of(own)), arguments, results)
+    text = hlo_text(module, lowered._lowering.compile_args)
+    return Whole(text, options_for(module, Options.of(own)), arguments, results)

@@ -80,4 +80,9 @@ def _as_marked_call(jaxpr: Any, name: str, donated: tuple[bool, ...]) -> Any:
 
     call.__name__ = str(Mark(name))
     inner = jax.jit(call, donate_argnums=[n for n, is_donated in enumerate(donated) if is_donated])
-    return jax.jit(lambda *args: inner(*args)).trace(*jaxpr.in_avals).jaxpr
+    outer = jax.jit(lambda *args: inner(*args)).trace(*jaxpr.in_avals).jaxpr
+    for equation in outer.eqns:  # A report names the arguments as the user's function does.
+        if (callee := equation.params.get("jaxpr")) and len(callee.in_avals) == len(donated):
+            names = jaxpr.jaxpr.debug_info.arg_names
+            callee.jaxpr._debug_info = callee.jaxpr.debug_info._replace(arg_names=names)
+    return outer

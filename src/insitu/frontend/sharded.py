@@ -20,9 +20,9 @@ from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import compile_source
-from insitu.frontend.marks import options_for
+from insitu.frontend.arguments import arguments_of
+from insitu.frontend.marks import Mark, options_for
 from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, is_on_gpu, own_index
-from insitu.options import Options
 from insitu.report import refuse_loop_copies
 from insitu.runtime.program import Backend
 
@@ -50,8 +50,8 @@ def use_gpus() -> None:
 class Sharded:
     """The programs of a `jax.jit` function, one for each kind of arguments."""
 
-    def __init__(self, jitted: Any, mode: str, options: Options) -> None:
-        self._jitted, self._options = jitted, (mode, options)
+    def __init__(self, jitted: Any, mark: Mark) -> None:
+        self._jitted, self._mark = jitted, mark
         self._programs: dict[Hashable, RankProgram | None] = {}
 
     def call(self, alone: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class Sharded:
         for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals):
             if hasattr(aval, "sharding") and aval.sharding.spec.unreduced:
                 raise Error(f"an unreduced array, {aval}, cannot be an argument or a result")
-        return RankProgram(lowered, *self._options)
+        return RankProgram(traced.jaxpr, lowered, self._mark)
 
 
 def _is_traced(arguments: Any) -> bool:
@@ -120,18 +120,19 @@ def _abstract(leaf: Any) -> Any:
 class RankProgram:
     """It takes tokens, closed-over arrays, the arguments' leaves, and closed-over references."""
 
-    def __init__(self, lowered: Any, mode: str, options: Options) -> None:
-        options = options_for(lowered.compiler_ir(), options)
+    def __init__(self, jaxpr: Any, lowered: Any, mark: Mark) -> None:
+        options = options_for(lowered.compiler_ir(), mark.options)
         partitioned, text = _partition(lowered)
-        self.executable = compile_source(text, _backend(), options=options)
-        if mode == "strict":
-            refuse_loop_copies(self.executable.report)
         self.tree = lowered.out_tree
         self._lowering = lowered._lowering  # It keeps alive what JAX's rules need.
-        self.executable.host.callbacks = self._lowering.compile_args["host_callbacks"]
         xla = partitioned._executable
         self._tokens = [None] * len(xla.unsafe_call.ordered_effects)
         self._constants = getattr(self._lowering, "const_args", ())
+        arguments = arguments_of(jaxpr, mark.positional, len(self._tokens) + len(self._constants))
+        self.executable = compile_source(text, _backend(), None, options, arguments)
+        if mark.mode == "strict":
+            refuse_loop_copies(self.executable.report)
+        self.executable.host.callbacks = self._lowering.compile_args["host_callbacks"]
         self._given = xla._in_shardings
         self._made = list(zip(xla._out_shardings, xla.out_avals, strict=True))
         # For each result, the input that is a reference and takes it as its new value.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from insitu.errors import Error
 from insitu.report import page
 from insitu.report.copies import find_copies, settled_bytes
-from insitu.report.facts import Copy, Layout, Work, counted
+from insitu.report.facts import Argument, Copy, Layout, Work, counted
 from insitu.report.layout import layout_of
 from insitu.report.work import find_whole_array_work
 from insitu.runtime.program import Program
@@ -54,9 +54,9 @@ def html_page(reports: Mapping[str, Report]) -> str:
     return page.document(", ".join(reports), sections)
 
 
-def report_on(program: Program, stack_bytes: int) -> Report:
+def report_on(program: Program, stack_bytes: int, arguments: Sequence[Argument] = ()) -> Report:
     return Report(
-        find_copies(program),
+        find_copies(program, arguments),
         program.arena.size + stack_bytes,
         find_whole_array_work(program),
         settled_bytes(program),

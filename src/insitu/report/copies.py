@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from insitu.analysis.loops import state_size
 from insitu.hlo import Instruction
 from insitu.memory.buffers import Space
 from insitu.memory.ordering import Cause, Conflict
-from insitu.report.facts import Copy, Line
+from insitu.report.facts import Argument, Copy, Line
 from insitu.report.history import History, unviewed
 from insitu.report.places import Nesting, frequency_in, line_of, nested
 from insitu.runtime.program import Program
@@ -23,13 +24,13 @@ class _Need(NamedTuple):
     advice: str
 
 
-def find_copies(program: Program) -> list[Copy]:
+def find_copies(program: Program, arguments: Sequence[Argument]) -> list[Copy]:
     thunks = [(t, around) for t, around in nested(program.thunks) if isinstance(t, CopyThunk)]
     if not thunks:
         return []
     history = History(program.module)
     copies = [
-        _explain(history, thunk.instruction, program.causes[thunk.instruction], around)
+        _explain(history, arguments, thunk.instruction, program.causes[thunk.instruction], around)
         for thunk, around in thunks
     ]
     return sorted(copies, key=lambda copy: (not copy.in_loop, -copy.bytes))
@@ -40,7 +41,13 @@ def settled_bytes(program: Program) -> int:
     return sum(m.size for pool in pools for m in pool.members if m.space is Space.RESULT)
 
 
-def _explain(history: History, copy: Instruction, cause: Cause, around: Nesting) -> Copy:
+def _explain(
+    history: History,
+    arguments: Sequence[Argument],
+    copy: Instruction,
+    cause: Cause,
+    around: Nesting,
+) -> Copy:
     array = unviewed(copy.operands[0])
     overwritten = _overwritten(history, copy, cause.claimant)
     if cause.conflict is Conflict.READ_LATER and cause.reader:
@@ -48,8 +55,8 @@ def _explain(history: History, copy: Instruction, cause: Cause, around: Nesting)
     elif cause.conflict is Conflict.USED_TWICE:
         need = _used_twice(history, cause.claimant, array)
     else:
-        need = _not_owned(history, array, around)
-    made = _made(history, array)
+        need = _not_owned(history, arguments, array, around)
+    made = _made(history, arguments, array)
     return Copy(
         copy.shape.bytes,
         str(copy.shape),
@@ -63,18 +70,20 @@ def _explain(history: History, copy: Instruction, cause: Cause, around: Nesting)
     )
 
 
-def _made(history: History, array: Instruction) -> Line:
+def _made(history: History, arguments: Sequence[Argument], array: Instruction) -> Line:
     maker = history.maker(array)
     carried = ", then carried by the loop," * history.is_state(array)
     if maker.opcode == "parameter":
-        return Line(f"passed in as {_argument(maker)}{carried}".rstrip(","))
+        return Line(f"passed in as {_argument(arguments, maker).name}{carried}".rstrip(","))
     if maker.opcode == "constant":
         return Line(f"compiled in as the constant %{maker.name}", maker.source)
     return line_of(maker, "made" + " before the loop" * bool(carried))
 
 
-def _argument(parameter: Instruction) -> str:
-    return f"argument {parameter.attrs['number']} (%{parameter.name})"
+def _argument(arguments: Sequence[Argument], parameter: Instruction) -> Argument:
+    if (number := int(parameter.attrs["number"])) < len(arguments):
+        return arguments[number]
+    return Argument(f"argument {number} (%{parameter.name})")
 
 
 def _overwritten(history: History, copy: Instruction, claimant: Instruction) -> Line:
@@ -135,7 +144,9 @@ def _needed_by_next_iteration(loop: Instruction) -> _Need:
     )
 
 
-def _not_owned(history: History, array: Instruction, around: Nesting) -> _Need:
+def _not_owned(
+    history: History, arguments: Sequence[Argument], array: Instruction, around: Nesting
+) -> _Need:
     """Looks outwards for whoever keeps the array from the body that wants it."""
     while passed := history.passed_as(array):
         caller, array = passed
@@ -153,8 +164,14 @@ def _not_owned(history: History, array: Instruction, around: Nesting) -> _Need:
             "it is a constant, which cannot be changed or given away",
             "pass it as a donated argument",
         )
+    if (argument := _argument(arguments, array)).is_closed_over:
+        return _Need(
+            Line("original needed again by the next call"),
+            "the function closes over it, so the call must leave it unchanged",
+            "pass it as a donated argument",
+        )
     return _Need(
         Line("original kept by the caller"),
-        f"{_argument(array)} is not donated, so the call must leave it unchanged",
+        f"{argument.name} is not donated, so the call must leave it unchanged",
         "donate it (donate_argnums), if the caller has no further use for it",
     )

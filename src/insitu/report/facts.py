@@ -20,6 +20,14 @@ def shortened(place: str) -> str:
 
 
 @dataclass(frozen=True)
+class Argument:
+    """What a parameter is to the user, if the program comes from a function."""
+
+    name: str
+    is_closed_over: bool = False
+
+
+@dataclass(frozen=True)
 class Line:
     """One event in the life of an array."""
 
