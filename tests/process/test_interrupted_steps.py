@@ -6,18 +6,18 @@ from children import in_child
 # The program itself sends the signal, from native code, so it always comes during the call.
 STEP = """
 import ctypes, functools, jax, jax.numpy as jnp
-from insitu.callouts import register_custom_call
-signal.signal(signal.SIGUSR1, signal.default_int_handler)
 from insitu.codegen.function import Function
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER
 from insitu.cpu import native
 from insitu.hlo.shape import S32
+
+signal.signal(signal.SIGUSR1, signal.default_int_handler)
 f = Function(Unit(native.host_target()), [POINTER, POINTER])
 f.call("raise", f.constant(S32, signal.SIGUSR1))
 f.unit.define(f, "send")
 library = native.load_cached(f.unit)
-register_custom_call("send", library.address("send"))
+insitu.register_custom_call("send", library.address("send"))
 send = jax.ffi.ffi_call("send", [], has_side_effect=True, custom_call_api_version=1)
 
 def step(w):
@@ -26,8 +26,7 @@ def step(w):
 
 def wrapped(run):
     def call(w):
-        results = [run(w)]
-        return [np.asarray(x) is None or x for x in results][0]
+        return jax.tree.map(jax.block_until_ready, {"w": run(w)})["w"]
     return call
 
 def in_a_loop(run):
@@ -60,7 +59,7 @@ RUNS = {
     "jit": "run = insitu.jit(step, donate_argnums=0)",
     "in a wrapper": "run = wrapped(insitu.jit(step, donate_argnums=0))",
     "under jax.jit": "run = jax.jit(insitu.jit(step), donate_argnums=0)",
-    "enabled": "(block := insitu.enabled()).__enter__(); run = jax.jit(step, donate_argnums=0)",
+    "enabled": "run = insitu.enabled()(jax.jit(step, donate_argnums=0))",
 }
 
 
@@ -71,7 +70,7 @@ def test_the_state_survives_and_the_interrupt_arrives(name):
 for drive in in_a_loop, before_a_wait, in_a_loop:
     state = jnp.zeros(3).block_until_ready()
     drive(run)
-time.sleep(0.2)
+time.sleep(0.3)
 print(signal.getsignal(signal.SIGURG) == signal.SIG_DFL)"""
     assert in_child(STEP + code) == ["3", "3", "3", "True"]
 

@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from insitu.codegen.function import Function
@@ -32,7 +32,8 @@ from insitu.cpu.support.system import flush_subnormals
 from insitu.hlo.shape import S32
 
 POSTPONE_SIGNALS = "insitu_postpone_signals"  # after a program
-GRACE_SECONDS = 0.05
+GRACE_SECONDS = 0.2
+OVERTIME_SECONDS = 1.0  # while the user's code is still in the call, or in it again
 
 _Point = tuple[FrameType, int]  # an instruction of a running function
 
@@ -66,8 +67,8 @@ class _Reminder:
     """The handler. Its timer ends a sleep or a wait, in which Python would not run it."""
 
     def __init__(self, exception: BaseException, caller: FrameType, seconds: float) -> None:
+        self._call, self._loop_ends = _site(caller), set(_loop_ends(caller))
         self._exception, self._deadline = exception, time.monotonic() + seconds
-        self._call, self._loop_ends = (caller, caller.f_lasti), set(_loop_ends(caller))
         self._previous = _swap_handler(self)
         signal.siginterrupt(TICK, True)
         self._timer = threading.Timer(
@@ -78,8 +79,8 @@ class _Reminder:
             self._timer.start()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        here = frame and (frame, frame.f_lasti)
-        if here in self._loop_ends or (here != self._call and time.monotonic() >= self._deadline):
+        deadline = self._deadline + OVERTIME_SECONDS * (_site(frame) == self._call)
+        if time.monotonic() >= deadline or (frame and (frame, frame.f_lasti) in self._loop_ends):
             self.cancel()
             raise self._exception
         _Pending()[TICK]
@@ -96,6 +97,13 @@ def _postpone(exception: BaseException) -> None:
     has_waited = origin and origin.tb_frame.f_code is _Reminder.__call__.__code__
     _Reminder(exception, sys._getframe(1), 0 if has_waited else GRACE_SECONDS)
     _Pending()[TICK]
+
+
+def _site(frame: FrameType | None) -> tuple[CodeType, int] | None:
+    """Where the user's code is. JAX's own Python may still have to hand results back to it."""
+    while frame and str(frame.f_globals.get("__name__")).startswith("jax."):
+        frame = frame.f_back
+    return (frame.f_code, frame.f_lasti) if frame else None
 
 
 def _loop_ends(frame: FrameType | None) -> Iterator[_Point]:
