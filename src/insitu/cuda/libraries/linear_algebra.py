@@ -74,7 +74,7 @@ def _geqrf(b: Builder, inst: Instruction, _: LapackCall) -> Results:
 def _orgqr(b: Builder, inst: Instruction, _: LapackCall) -> Results:
     a, scales = swap_last(b, inst.operands[0]), inst.operands[-1]
     if cusolver.Qr(*_sizes(a)).is_batched:
-        return [orthogonal_factors(b, *inst.operands, _solve_unit_upper)]
+        return [orthogonal_factors(b, inst.operands[0], scales, _solve_unit_upper)]
     call = cusolver.Reflections(*_sizes(a), scales.shape.dims[-1])
     return [swap_last(b, add_call(b, call, [a, scales], a.shape, overwrites=0))]
 

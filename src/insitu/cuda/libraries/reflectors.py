@@ -52,7 +52,7 @@ def _times(product: Callable[[Matrix, Matrix], Matrix], x: Parts, y: Parts) -> P
 
 def _dot(x: Matrix, y: Matrix) -> Matrix:
     batch = tuple(range(len(x.batch)))
-    axes = {"lhs_contracting_dims": (len(batch) + 1,), "rhs_contracting_dims": (len(batch),)}
-    axes |= {"lhs_batch_dims": batch, "rhs_batch_dims": batch}
+    axes = {"lhs_batch_dims": batch, "rhs_batch_dims": batch}
+    axes |= {"lhs_contracting_dims": (len(batch) + 1,), "rhs_contracting_dims": (len(batch),)}
     shape = x.inst.shape.with_dims((*x.batch, x.dims[ROWS], y.dims[COLUMNS]))
     return Matrix(x.b, x.b.op("dot", x.inst, y.inst, shape=shape, **axes))
