@@ -3,24 +3,25 @@
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from on_device import commands_of
-from simulator import Driver, simulated_device
+from simulator import Driver
 from support import assert_same, random_arguments
 
 import insitu
 from insitu.collectives.world import join
-from insitu.cuda import backend
 from insitu.cuda import commands as c
+from insitu.cuda import device as gpus
 from insitu.cuda.arrays import DeviceArray
-from insitu.cuda.backend import CudaBackend
-from insitu.executable import compile_source
 from insitu.hlo import parse
 from insitu.reference import interpret_on_ranks
 
-world, driver = join(), Driver()
-device = backend.default_device(world.rank) if "--gpu" in sys.argv else simulated_device(driver)
+world, driver = join(), Driver(devices=2)
+if "--gpu" not in sys.argv:
+    gpus.default_driver, gpus.open_library = lambda: driver, driver.libraries.get
+device = gpus.device_of_rank(world.local_rank)
 A = "f32[200]"
 
 
@@ -93,7 +94,7 @@ TRANSFERS = {
 
 def check(hlo, trips=3):
     """Rank 0 keeps its arrays, so that only its addresses move."""
-    executable, kept = compile_source(hlo, CudaBackend(device)), []
+    executable, kept = insitu.compile(hlo, backend="cuda"), []
     given = [(random_arguments(hlo, rank)[0], np.int32(trips)) for rank in range(world.size)]
     want = interpret_on_ranks(parse(hlo), given)[world.rank]
     mine = [DeviceArray.of(device, x) for x in given[world.rank]]
@@ -121,7 +122,6 @@ def sharded_jit():
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
     insitu.distributed.initialize(backend="cuda")
-    backend.default_device = lambda _: device
     rows = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
 
     def step(x, key):
@@ -134,6 +134,19 @@ def sharded_jit():
         (x, most, key), (want, want_most, want_key) = fast(x, key), step(want, want_key)
         assert isinstance(x.data, DeviceArray) and key == want_key
         assert_same([x.gather(), most], [want, want_most])
+
+
+def gpu_of_its_own():
+    """In a test, each rank may pretend to have a machine to itself."""
+    insitu.compile(SUMS, backend="cuda")(np.zeros(200, np.float32), np.int32(1))
+    assert driver.retained == {0 if "MPIR_CVAR_NUM_CLIQUES" in os.environ else world.rank}
+
+
+def main_thread_only():
+    executable, arguments = check(SUMS), (np.zeros(200, np.float32), np.int32(1))
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(executable, *arguments).exception()
+    assert isinstance(error, insitu.Error) and "MPI_THREAD_SERIALIZED" in str(error)
 
 
 def patience():

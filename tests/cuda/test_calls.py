@@ -10,11 +10,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from on_device import compile_for, floats
+from raw_driver import RawDriver
 from simulator import Driver, simulated_device
 
 import insitu
 from insitu.cli import main
 from insitu.cuda.arrays import DeviceArray, from_dlpack
+from insitu.cuda.device import default_driver
 
 ADD = """
 HloModule m
@@ -101,6 +103,7 @@ def test_everything_is_freed_with_the_executable(simulated):
     ("driver_options", "message"),
     [
         ({"devices": 0}, "no CUDA device"),
+        ({"version": 12_080}, r"supports CUDA 12\.8, and 13\.0 is needed"),
         ({"capability": (7, 5)}, "compute capability 7"),
         ({"capacity": 1000}, "out of memory on the GPU.*bytes"),
     ],
@@ -108,6 +111,30 @@ def test_everything_is_freed_with_the_executable(simulated):
 def test_unusable_gpu_is_an_error_that_says_why(driver_options, message):
     with pytest.raises(insitu.Error, match=message):
         compile_for(simulated_device(Driver(**driver_options)), ADD)(X, Y)
+
+
+def test_packages_for_cuda_12_are_an_error_that_says_what_to_do(tmp_path, monkeypatch):
+    (tmp_path / "jax_cuda12_plugin-0.10.2.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(insitu.Error, match=r"jax-cuda12-plugin.*jax\[cuda13\] in place of"):
+        default_driver.__wrapped__()
+
+
+@pytest.mark.parametrize("mode", ["GLOBAL", "THREAD_LOCAL"])
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_capture_by_another_library_survives_calls_and_releases(driver, device, mode, in_thread):
+    def work():
+        np.testing.assert_array_equal(compile_for(device, ADD)(X, Y)[0], SUM)
+        gc.collect()
+
+    raw, modes = RawDriver(driver), driver.CUstreamCaptureMode
+    theirs = raw.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    raw.cuStreamBeginCapture(theirs, getattr(modes, f"CU_STREAM_CAPTURE_MODE_{mode}"))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result() if in_thread else work()
+    raw.cuStreamEndCapture(theirs)
+    usual = modes.CU_STREAM_CAPTURE_MODE_GLOBAL
+    assert raw.cuThreadExchangeStreamCaptureMode(usual) == usual
 
 
 @pytest.mark.parametrize(

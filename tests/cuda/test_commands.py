@@ -292,6 +292,18 @@ def test_host_drives_what_is_around_a_capture_that_no_body_can_hold(simulated, h
     assert commands_of(executable, command)
 
 
+def test_what_no_body_can_hold_is_found_inside_a_child_graph(simulated):
+    device, hlo = simulated_device(simulated), IN_CONTROL_FLOW[0][0]
+    with device.current():
+        stream, mode = device.call("cuStreamCreate", 1), simulated.thread_mode()
+        device.call("cuStreamBeginCapture", stream, mode)
+        device.call("cuLaunchHostFunc", stream, id, 0)
+        inner = device.call("cuGraphInstantiate", device.call("cuStreamEndCapture", stream), 0)
+    register_doubling(device, lambda stream: device.call("cuGraphLaunch", inner, stream))
+    assert_doubles(executable := compile_for(device, hlo), hlo)
+    assert commands_of(executable, c.HostWhile)
+
+
 @pytest.mark.parametrize("on_gpu", [True, False])
 def test_custom_call_works_on_slices(device, on_gpu):
     insitu.register_custom_call("doubled", lambda x: x * 2)

@@ -53,13 +53,14 @@ class Caller:
         with self.device.current():
             self.stream = int(self.device.call("cuStreamCreate", 0))
 
-    def __call__(self, *arrays):
+    def __call__(self, *arrays, waits=True):
         """Gives the error, if there is one."""
         frame = words(0, 0, ctypes.addressof(self.api), 0)
         if message := self.run(words(*(x.address for x in arrays)), frame):
             return take_failure(message.decode())
-        with self.device.current():
-            self.device.call("cuStreamSynchronize", self.stream)
+        if waits:
+            with self.device.current():
+                self.device.call("cuStreamSynchronize", self.stream)
 
 
 def test_repeated_call_is_launched_without_python_on_the_stream_that_the_frame_names(simulated):
@@ -75,6 +76,26 @@ def test_repeated_call_is_launched_without_python_on_the_stream_that_the_frame_n
         arrays.reverse()
     assert in_python == [0, 1, 2, 6]
     assert simulated.contexts() == [0]
+
+
+def test_release_waits_for_a_launch_from_native_code(simulated):
+    call = Caller(simulated)
+    x, y = (DeviceArray.of(call.device, X) for _ in range(2))
+    call(x, y)
+    call(x, y, waits=False)
+    assert simulated.stream(call.stream).queue
+    del x
+    assert not simulated.stream(call.stream).queue and not simulated.calls["cuCtxSynchronize"]
+
+
+def test_call_on_another_stream_waits_for_the_one_before(simulated):
+    call = Caller(simulated)
+    x, y, z = (DeviceArray.of(call.device, X) for _ in range(3))
+    call(x, y, waits=False)
+    call.change_stream()
+    call(y, z)
+    np.testing.assert_array_equal(z, 4 * X)
+    assert not simulated.calls["cuCtxSynchronize"]
 
 
 @pytest.mark.parametrize("function", ["cuGraphLaunch", "cuCtxPushCurrent"])

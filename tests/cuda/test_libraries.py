@@ -468,18 +468,9 @@ def test_nothing_is_left_on_the_device(simulated):
     assert left == ["cublasLt", "cusolverDn"]  # the device's handles
     assert {kind for kind, _ in simulated.objects.values()} <= {
         simulated.CUstream,
+        simulated.CUevent,
         simulated.CUfunction,
     }
-
-
-def test_release_during_a_capture_is_put_off(simulated):
-    device = simulated_device(simulated)
-    with device.current():
-        memory = Allocation(device, 64)
-    with device.capturing():
-        del memory
-        assert simulated.memory.used == 64
-    assert simulated.memory.used == 0
 
 
 def test_failure_in_a_library_is_an_error_and_ends_the_capture(simulated):

@@ -130,6 +130,19 @@ def test_misuse_is_refused(driver, misuse):
         misuse(d)
 
 
+@pytest.mark.parametrize(
+    "conflict",
+    [lambda d: d.cuCtxSynchronize(), lambda d: d.cuMemAlloc(4), lambda d: d.cuMemFree(d.number)],
+)
+def test_call_that_conflicts_with_a_capture_spoils_it(driver, conflict):
+    d = Digits(driver)
+    d.cuStreamBeginCapture(stream := d.cuStreamCreate(1), CAPTURE_MODE)
+    with pytest.raises(RuntimeError, match="CAPTURE_UNSUPPORTED"):
+        conflict(d)
+    with pytest.raises(RuntimeError, match="CAPTURE_INVALIDATED"):
+        d.cuStreamEndCapture(stream)
+
+
 def test_each_thread_needs_its_own_current_context(driver):
     Digits(driver)
     statuses = []

@@ -76,7 +76,9 @@ def abort(status: int = 1) -> NoReturn:
     sys.stderr.flush()
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
-        mpi.COMM_WORLD.Abort(status)
+        # Another thread may be stuck inside MPI.
+        if mpi.Query_thread() == mpi.THREAD_MULTIPLE or mpi.Is_thread_main():
+            mpi.COMM_WORLD.Abort(status)
     os.kill(os.getpid(), signal.SIGKILL)  # To a launcher, a signal is always a failure.
     raise SystemExit(status)
 
@@ -114,6 +116,10 @@ class World:
         self.communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)  # So native code checks nothing.
         self.rank: int = self.communicator.rank
         self.size: int = self.communicator.size
+        machine = self.communicator.Split_type(mpi.COMM_TYPE_SHARED)
+        self.local_rank: int = machine.rank
+        machine.Free()
+        self._takes_any_thread = mpi.Query_thread() >= mpi.THREAD_SERIALIZED
         self._roll_call, self._subgroups = self.communicator.Dup(), dict[Groups, Any]()
         abort_on_uncaught_errors()
         atexit.register(self._leave)
@@ -128,6 +134,11 @@ class World:
     @contextmanager
     def running(self, digest: int) -> Iterator[None]:
         """Around one call of a program. Threads take turns."""
+        if not (self._takes_any_thread or self.mpi.Is_thread_main()):
+            raise Error(
+                "MPI was started with a thread level below MPI_THREAD_SERIALIZED, so only the"
+                " thread that started it can call a program for several ranks"
+            )
         with self._lock:
             with self.fatal():
                 theirs = self._check_in(digest, is_patient=False)

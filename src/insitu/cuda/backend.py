@@ -16,7 +16,7 @@ from insitu.collectives.world import world_of
 from insitu.cuda import libraries
 from insitu.cuda.arrays import DeviceArray, from_dlpack, gpu_of
 from insitu.cuda.describe import describe
-from insitu.cuda.device import Device, default_device
+from insitu.cuda.device import Device, default_device, device_of_rank
 from insitu.cuda.layout import LIBRARY_ALIGNMENT, SPARE_BYTES
 from insitu.cuda.libraries import nccl
 from insitu.cuda.libraries.peers import peers_of
@@ -131,11 +131,9 @@ class CudaCommandBuffer:
         return outputs if stay else tuple(map(np.asarray, outputs))
 
     def _usual_device(self) -> Device:
-        """The ranks on a machine take its GPUs in turn."""
-        first = self.device(0)
-        if not self._link:
-            return first
-        return self.device(world_of(self._link.ranks).rank % first.call("cuDeviceGetCount"))
+        if self._backend.device or not self._link:
+            return self.device(0)
+        return device_of_rank(world_of(self._link.ranks).local_rank)
 
     @contextmanager
     def _among_ranks(self, device: Device) -> Iterator[None]:

@@ -33,7 +33,7 @@ class Loaded:
         tracer = Tracer(device, max(MAX_TRACES, MAX_INSTANCES * len(self._traced)))
         self._code = Code(device, recording.ptx, tracer, rank)
         self._run = runner_for(self._code, self._commands, host)
-        self._last_stream: int | None = None
+        self._last_stream = device.stream
 
     def capture_calls(self, addresses: Sequence[int]) -> set[str]:
         """In the program's order, which NCCL needs. Names those that their bodies cannot hold."""
@@ -43,11 +43,15 @@ class Loaded:
         return {x.call.name for x, trace in traces.items() if x in nested and not trace.is_nestable}
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
+        device = self.device
         with self._lock:
-            if self._last_stream not in (None, stream):  # That one may still be using the arena.
-                self.device.call("cuCtxSynchronize")
+            if self._last_stream != stream:  # That one may still be using the arena.
+                device.call("cuStreamWaitEvent", stream, device.event(self._last_stream), 0)
             self._last_stream = stream
-            self._run(self._allocations(addresses), stream)
+            try:
+                self._run(self._allocations(addresses), stream)
+            finally:
+                device.call("cuEventRecord", device.event(stream), stream)
 
     def ready_graphs(self) -> dict[Allocations, int]:
         """By the addresses of a call's arrays, the executable graphs that are the whole call."""

@@ -35,8 +35,8 @@ _ANSWER = 3  # A query has its own size, no extension, the context, and then thi
 
 # The words of the list. Its first eight are a mutex, which Linux lets start as zeros. Each row is
 # an executable graph and the addresses that it is for.
-_ROW_COUNT, _STREAM, _CONTEXT, _PUSH, _LAUNCH, _POP, _ROWS = range(8, 15)
-_DRIVER_FUNCTIONS = "cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"
+_ROW_COUNT, _STREAM, _EVENT, _CONTEXT, _PUSH, _LAUNCH, _RECORD, _POP, _ROWS = range(8, 17)
+_DRIVER_FUNCTIONS = "cuCtxPushCurrent", "cuGraphLaunch", "cuEventRecord", "cuCtxPopCurrent"
 _ENTRY = "launch"
 
 _Words = ctypes.POINTER(ctypes.c_uint64)
@@ -71,7 +71,8 @@ def _launch(commands: CudaCommandBuffer, ready: Any, table: Any, frame: Any) -> 
         with device.current():
             graphs = commands.launch(device, table[: commands.array_count], stream).ready_graphs()
         rows = [word for addresses, graph in graphs.items() for word in (graph, *addresses)]
-        words = [len(graphs), stream, int(device.context), *map(device.entry, _DRIVER_FUNCTIONS)]
+        words = [len(graphs), stream, device.event(stream), int(device.context)]
+        words += map(device.entry, _DRIVER_FUNCTIONS)
         ready[_ROW_COUNT : _ROWS + len(rows)] = [*words, *rows]
     except BaseException as error:  # It cannot pass through XLA, so it is raised afterwards.
         return put_aside(error)
@@ -138,10 +139,12 @@ def _launch_natively(ready: Value, graph: Value) -> Values:
     f, no_message = ready.f, ready.f.constant(POINTER, 0)
 
     def launch() -> Values:
-        status = f.call_for(S32, _word(ready, _LAUNCH), graph, _word(ready, _STREAM))
-        is_popped = f.call_for(S32, _word(ready, _POP), f.allocate(POINTER_BYTES)).equals(0)
-        message = native.c_string(f, "the CUDA driver reported an error (cuCtxPopCurrent)")
-        return [status.equals(0), is_popped.select(no_message, message)]
+        stream = _word(ready, _STREAM)
+        status = f.call_for(S32, _word(ready, _LAUNCH), graph, stream)
+        later = f.call_for(S32, _word(ready, _RECORD), _word(ready, _EVENT), stream)
+        later |= f.call_for(S32, _word(ready, _POP), f.allocate(POINTER_BYTES))
+        message = native.c_string(f, "the CUDA driver reported an error after a launch")
+        return [status.equals(0), later.equals(0).select(no_message, message)]
 
     is_current = f.call_for(S32, _word(ready, _PUSH), _word(ready, _CONTEXT)).equals(0)
     return f.switch(is_current, [launch, lambda: [f.constant(PRED, False), no_message]])

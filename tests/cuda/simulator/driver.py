@@ -21,10 +21,14 @@ from simulator.kernels import MAX_SHARED_BYTES, Module, Processor
 from simulator.libraries import LIBRARIES
 from simulator.memory import Memory
 from simulator.ptx import PtxError
-from simulator.streams import Event, Stream
+from simulator.streams import GLOBAL, Event, Stream
 
 _CONTEXT = 0xC0
 _NEEDS_NO_CONTEXT = "cuInit", "cuGet", "cuDriver", "cuDevice", "cuCtxSet", "cuCtxPush"
+_UNSAFE_IN_A_CAPTURE = {
+    *("cuMemAlloc", "cuMemHostAlloc", "cuMemFree", "cuModuleLoadData", "cuModuleUnload"),
+    *("cuStreamSynchronize", "cuEventSynchronize"),
+}
 
 
 def _entry_point(name, method):
@@ -63,7 +67,16 @@ class Driver(GraphCalls):
     latest work that ran, and `failures` maps a function's name to an error that it must return.
     """
 
-    def __init__(self, seed=0, capacity=2 << 30, devices=1, capability=(9, 0), finds_races=True):
+    def __init__(
+        self,
+        seed=0,
+        capacity=2 << 30,
+        devices=1,
+        capability=(9, 0),
+        finds_races=True,
+        version=13000,
+    ):
+        self.version, self.retained = version, set()  # the devices that have a context
         self.rng, self.memory = random.Random(seed), Memory(capacity)
         self.processor = Processor(self.memory, self.rng, finds_races)
         self.devices, self.capability, self.is_initialized = devices, capability, False
@@ -99,6 +112,18 @@ class Driver(GraphCalls):
             require(self.is_initialized, "cuInit has not been called", "NOT_INITIALIZED")
         if not name.startswith(_NEEDS_NO_CONTEXT):
             require(self.contexts()[-1], "this thread has no current context", "INVALID_CONTEXT")
+        if name in _UNSAFE_IN_A_CAPTURE:
+            mode = self.thread_mode()
+            self.spoil([stream for stream in self.streams if stream.forbids_unsafe_calls(mode)])
+
+    def thread_mode(self):
+        return vars(self.local).get("mode", GLOBAL)
+
+    def spoil(self, capturing):
+        """A call that conflicts with captures fails, and so does each of them."""
+        for stream in capturing:
+            stream.is_spoilt = True
+        require(not capturing, "a stream is being captured", "STREAM_CAPTURE_UNSUPPORTED")
 
     def contexts(self):
         return vars(self.local).setdefault("stack", [0])
@@ -132,12 +157,15 @@ class Driver(GraphCalls):
         self.is_initialized = True
 
     def cuDriverGetVersion(self):
-        return 13000
+        return self.version
 
     def cuGetProcAddress(self, name, version, flags):
         """As a C function, for those whose arguments are all handles."""
         name = name.decode()
-        given = {"cuCtxPushCurrent": 1, "cuCtxPopCurrent": 0, "cuGraphLaunch": 2}[name]
+        given = {
+            "cuCtxPushCurrent": 1,
+            "cuCtxPopCurrent": 0,
+        }.get(name, 2)
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * given)
         self.kept.append(prototype(lambda *handles: int(getattr(self, name)(*handles)[0])))
         found = cu.CUdriverProcAddressQueryResult.CU_GET_PROC_ADDRESS_SUCCESS
@@ -156,6 +184,7 @@ class Driver(GraphCalls):
         return known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        self.retained.add(int(device))
         return cu.CUcontext(_CONTEXT)
 
     def cuCtxSetCurrent(self, context):
@@ -169,12 +198,13 @@ class Driver(GraphCalls):
         return cu.CUcontext(self.contexts().pop())
 
     def cuCtxSynchronize(self):
+        self.spoil([stream for stream in self.streams if stream.capture])
         for stream in self.streams:
             stream.finish()
 
-    def drain(self):
-        for stream in self.streams:
-            stream.mark()()
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        usual, self.local.mode = self.thread_mode(), cu.CUstreamCaptureMode(mode)
+        return usual
 
     # Modules
 
@@ -189,7 +219,6 @@ class Driver(GraphCalls):
         return self.handle(cu.CUmodule, module)
 
     def cuModuleUnload(self, handle):
-        self.drain()
         module = self.forget(cu.CUmodule, handle)
         module.is_loaded = False
         if module.address:
@@ -257,14 +286,15 @@ class Driver(GraphCalls):
         self.enqueue(self.stream(stream), lambda: None)
         self.find(cu.CUevent, event).reach = self.stream(stream).mark()
 
+    def cuEventSynchronize(self, event):
+        self.find(cu.CUevent, event).reach()
+
     def cuStreamWaitEvent(self, stream, event, flags):
         self.enqueue(self.stream(stream), self.find(cu.CUevent, event).reach)
 
     # Memory
 
     def cuMemAlloc(self, size):
-        is_capturing = any(stream.capture and not stream.is_relaxed for stream in self.streams)
-        require(not is_capturing, "an allocation during a capture", "STREAM_CAPTURE_UNSUPPORTED")
         return cu.CUdeviceptr(self.memory.allocate(size))
 
     def cuMemHostAlloc(self, size, flags):
@@ -272,7 +302,6 @@ class Driver(GraphCalls):
         return self.memory.allocate(size)
 
     def cuMemFree(self, address):
-        self.drain()
         self.memory.free(int(address))
 
     def upload(self, target, source, size, stream):

@@ -1,6 +1,7 @@
 """The driver's functions for graphs and stream capture."""
 
 import ctypes
+import threading
 
 from cuda.bindings import driver as cu
 
@@ -101,6 +102,9 @@ class GraphCalls:
         nodes = self.find(cu.CUgraph, graph).nodes
         return [self.handle(cu.CUgraphNode, node) for node in nodes[:count]], len(nodes)
 
+    def cuGraphChildGraphNodeGetGraph(self, node):
+        return self.handle(cu.CUgraph, self.find(cu.CUgraphNode, node).work.graph)
+
     def cuGraphNodeGetType(self, node):
         kind = self.find(cu.CUgraphNode, node).work.kind
         return getattr(cu.CUgraphNodeType, f"CU_GRAPH_NODE_TYPE_{kind.upper()}")
@@ -113,12 +117,13 @@ class GraphCalls:
         require(not is_default, "the default stream is captured", "STREAM_CAPTURE_UNSUPPORTED")
         require(not stream.capture, "the stream is being captured already", "ILLEGAL_STATE")
         stream.capture, stream.frontier = Graph(), []
-        stream.is_relaxed = mode == cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        stream.mode, stream.thread, stream.is_spoilt = mode, threading.get_ident(), False
 
     def cuStreamEndCapture(self, handle):
         stream = self.stream(handle)
         require(stream.capture, "the stream is not being captured", "ILLEGAL_STATE")
         graph, stream.capture = stream.capture, None
+        require(not stream.is_spoilt, "a call has spoilt the capture", "STREAM_CAPTURE_INVALIDATED")
         return self.handle(cu.CUgraph, graph)
 
     # Executable graphs
@@ -131,6 +136,10 @@ class GraphCalls:
 
     def cuGraphLaunch(self, handle, stream):
         executable, stream = self.find(cu.CUgraphExec, handle), self.stream(stream)
+        if stream.capture:
+            child = Child(executable.graph.clone())
+            stream.frontier = [stream.capture.add(child, stream.frontier)]
+            return
         self.enqueue(stream, executable.last_launch)  # Launches of one graph never overlap.
         self.enqueue(stream, executable.launch(self.memory, self.rng, self.trace))
         executable.last_launch = stream.mark()

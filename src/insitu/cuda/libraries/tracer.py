@@ -19,17 +19,17 @@ _NOT_IN_A_CHILD = {"MEM_ALLOC", "MEM_FREE", "CONDITIONAL"}
 
 class Trace(NamedTuple):
     graph: Any
-    kinds: frozenset[str]  # of its nodes
+    kinds: frozenset[str]  # of its nodes, and of those in its children at any depth
 
     @property
     def is_nestable(self) -> bool:
         """Whether the body of a conditional node can hold it."""
-        return self.kinds <= {"KERNEL", "MEMCPY", "MEMSET", "EMPTY", "GRAPH"}
+        return self.kinds <= {"KERNEL", "MEMCPY", "MEMSET", "EMPTY"}
 
     @property
     def is_patchable(self) -> bool:
         """Driver 580 crashes when it patches a child's captured copy."""
-        return self.kinds <= {"KERNEL", "MEMSET", "EMPTY", "GRAPH"}
+        return self.kinds <= {"KERNEL", "MEMSET", "EMPTY"}
 
 
 class Tracer:
@@ -85,12 +85,11 @@ class Tracer:
         device, enqueue = self.device, self._plan(call, self._stream)
         # A library loads its kernels on their first use, which only this mode allows.
         mode = device.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with device.capturing():
-            device.call("cuStreamBeginCapture", self._stream, mode)
-            try:
-                enqueue(addresses)
-            finally:
-                graph = device.call("cuStreamEndCapture", self._stream)
+        device.call("cuStreamBeginCapture", self._stream, mode)
+        try:
+            enqueue(addresses)
+        finally:
+            graph = device.call("cuStreamEndCapture", self._stream)
         kinds = _node_kinds(device, graph)
         if refused := kinds & _NOT_IN_A_CHILD:
             device.call("cuGraphDestroy", graph)
@@ -99,10 +98,14 @@ class Tracer:
 
 
 def _node_kinds(device: Device, graph: Any) -> frozenset[str]:
-    count = device.call("cuGraphGetNodes", graph)[1]
-    nodes = device.call("cuGraphGetNodes", graph, count)[0]
-    kinds = (device.call("cuGraphNodeGetType", node) for node in nodes)
-    return frozenset(kind.name.removeprefix("CU_GRAPH_NODE_TYPE_") for kind in kinds)
+    count, kinds = device.call("cuGraphGetNodes", graph)[1], set[str]()
+    for node in device.call("cuGraphGetNodes", graph, count)[0]:
+        kind = device.call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_")
+        if kind == "GRAPH":
+            kinds |= _node_kinds(device, device.call("cuGraphChildGraphNodeGetGraph", node))
+        else:
+            kinds.add(kind)
+    return frozenset(kinds)
 
 
 def _destroy(device: Device, *caches: dict[Hashable, Trace]) -> None:
