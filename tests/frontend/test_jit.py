@@ -123,10 +123,12 @@ def test_element_types_cross_the_boundary(dtype):
 
 @pytest.mark.parametrize("name", ["float6_e2m3fn", "float6_e3m2fn", "float8_e5m3fnu"])
 def test_the_newest_float_types_cross_the_boundary(name):
-    if not hasattr(jnp, name):
-        pytest.skip(f"this JAX has no {name}")
     wide = np.array([0, 1, 0.3, 2.6, 7], np.float32)
-    x = wide.astype(getattr(jnp, name))
+    try:
+        x = wide.astype(getattr(jnp, name))
+        jnp.asarray(x)
+    except (AttributeError, jax.errors.JaxRuntimeError):  # jax 0.10 names types that XLA lacks.
+        pytest.skip(f"this JAX has no {name}")
     fn = lambda x, wide: (x[::-1], x.astype(wide.dtype), wide.astype(x.dtype))  # noqa: E731
     for got, want in zip(insitu.jit(fn)(jnp.asarray(x), wide), fn(x, wide), strict=True):
         assert (got.dtype, np.asarray(got).tobytes()) == (want.dtype, want.tobytes())
