@@ -11,6 +11,7 @@ from insitu.memory.ordering import Causes, order_for_fusion, order_for_running
 from insitu.passes.barriers import drop_barriers, drop_idle_barriers
 from insitu.passes.bounds import mark_starts_in_bounds
 from insitu.passes.collectives import normalise_collectives, reduce_locally, window_products
+from insitu.passes.contraction import contract
 from insitu.passes.dead_code import remove_dead_code
 from insitu.passes.expand import expand
 from insitu.passes.expand.complex_numbers import split_complex
@@ -19,7 +20,7 @@ from insitu.passes.fuse import fuse
 from insitu.passes.in_place import keep_updates_in_place, skip_needless_fills
 from insitu.passes.in_place.tables import keep_tables_in_memory
 from insitu.passes.merge_kernels import merge_kernels
-from insitu.passes.simplify import simplify
+from insitu.passes.simplify import settle_rounding, simplify
 from insitu.runtime.arena import lay_out_arena
 from insitu.runtime.lowering import lower
 from insitu.runtime.overlap import overlap_collectives
@@ -38,20 +39,21 @@ def plan(module: Module, backend: Backend, observe: Observer | None = None) -> P
         remove_dead_code,  # Work that is never used need not be supported.
         partial(window_products, network=backend.network),
         partial(reduce_locally, network=backend.network),  # After that, which looks for sums.
-        drop_idle_barriers,
         expand,
         split_complex,
         keep_tables_in_memory,  # While updates of small arrays are not yet selects.
-        simplify,
+        settle_rounding,
+        drop_idle_barriers,
         keep_updates_in_place,
         simplify,  # The first run exposes counters and invariants that this one uses.
         skip_needless_fills,
         backend.prepare,
-        drop_barriers,
+        contract,
         mark_starts_in_bounds,
         partial(order_for_fusion, causes=causes),  # Before fusion can hide a conflict or make one.
         partial(fuse, limits=backend.fusion_limits),
         partial(merge_kernels, limits=backend.fusion_limits),
+        drop_barriers,
         partial(order_for_running, causes=causes),
     ]
     for run in passes:

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from support import assert_matches_interpreter, hlo_of, plan_of
 
+import insitu
 from insitu.analysis.access import outputs_of, visited_dims
 from insitu.analysis.registers import is_view
 from insitu.hlo import Kind, kind_of
@@ -336,12 +337,13 @@ def test_a_masked_write_does_not_become_a_copy():
     assert not any(copy.in_loop for copy in compiled(scanned(both_kept)).report.copies)
 
 
-@pytest.mark.parametrize("name", ["one-hot blend", "scaled scatter"])
-def test_an_infinite_factor_still_spoils_the_whole_array(name):
+@pytest.mark.parametrize(("name", "spoils"), [("one-hot blend", False), ("scaled scatter", True)])
+def test_an_infinite_factor_spoils_the_whole_array_unless_it_meets_a_mask(name, spoils):
     rows = ROW_VALUES.copy()
     rows[-1, 0] = np.inf
-    executable = compiled(scanned(IN_PLACE[name]), TABLE, INDICES, rows)
-    assert np.isnan(executable(TABLE, INDICES, rows)[0][100, 0])
+    hlo = hlo_of(scanned(IN_PLACE[name]), TABLE, INDICES, rows)
+    (result,) = insitu.compile(hlo)(TABLE, INDICES, rows)
+    assert np.isnan(result[100, 0]) == spoils
 
 
 def test_a_reset_costs_nothing_until_it_happens():

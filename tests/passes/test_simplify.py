@@ -9,7 +9,7 @@ from support import assert_matches_interpreter, assert_matches_jax, hlo_of
 from insitu.hlo import parse, verify
 from insitu.passes.expand import expand
 from insitu.passes.flatten import flatten
-from insitu.passes.simplify import simplify
+from insitu.passes.simplify import settle_rounding, simplify
 
 EDGES = np.array([0.0, -0.0, 1.5, -2.0, np.inf, -np.inf, np.nan, 1e30], np.float32)
 INTEGERS = np.array([0, 1, -1, 7, -8, 9, 2**31 - 1, -(2**31)], np.int32)
@@ -18,7 +18,7 @@ TABLE = np.arange(200, dtype=np.float32)
 
 def simplified(fn, *arguments):
     module = parse(hlo_of(fn, *arguments))
-    for run in (flatten, simplify, simplify, verify):
+    for run in (flatten, settle_rounding, simplify, verify):
         run(module)
     return module
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from insitu.hlo import Computation, DType
+from insitu.hlo import Computation, DType, Instruction
+from insitu.hlo.shape import F32
+
+_ROUNDING = ("add", "subtract", "multiply", "divide", "multiply-add")
 
 
 def plain_opcode(combiner: Computation) -> str | None:
@@ -18,6 +21,21 @@ def plain_opcode(combiner: Computation) -> str | None:
 def identity_of(combiner: Computation) -> Any:
     """The number that leaves any other as it is, or None if that is not known."""
     return neutral_number(plain_opcode(combiner), combiner.root.shape.dtype)
+
+
+def is_f32_sum(combiner: Computation) -> bool:
+    return plain_opcode(combiner) == "add" and combiner.root.shape.dtype is F32
+
+
+def rounds(combiner: Computation) -> bool:
+    """Whether the order in which it meets its terms can change the last bits."""
+    arithmetic = (x for x in combiner.instructions if x.opcode in _ROUNDING)
+    return any(x.shape.dtype.is_float for x in arithmetic)
+
+
+def is_rounded(fold: Instruction) -> bool:
+    """The same, for a reduction or a product."""
+    return rounds(fold.called[0]) if fold.called else fold.shape.dtype.is_float
 
 
 def right_neutral_number(opcode: str, dtype: DType) -> Any:

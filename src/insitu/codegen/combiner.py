@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from insitu.analysis.combiners import identity_of
+from insitu.analysis.combiners import identity_of, rounds
 from insitu.codegen.elementwise import apply_scalar_code
 from insitu.codegen.function import Values
 from insitu.codegen.values import Value
@@ -16,6 +16,9 @@ from insitu.hlo.shape import PRED
 
 ACCUMULATORS = 4  # vectors in flight, to hide the latency of an addition
 MAX_WAIT = 3  # in instructions
+# Each addition to a total can cost it 2.1e-8 in f32, so a sum adds at most this many terms to one,
+# and then this many totals to the next. All the chains on the way to a result stay under 1e-5.
+MAX_CHAIN, MAX_LATER_CHAIN = 128, 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Combiner:
     combine: Callable[[Values, Values], Values]
     identity: tuple[Any, ...] | None = None  # if it is known
     accumulators: int = ACCUMULATORS
+    rounds: bool = False  # so a long chain of its steps would drift
     has_cheap_terms: bool = False  # so a chain of its own steps is what a loop would wait for
 
     @staticmethod
@@ -37,7 +41,8 @@ class Combiner:
         def combine(xs: Values, ys: Values) -> Values:
             return apply_scalar_code(computation, [*xs, *ys])
 
-        return Combiner(dtypes, combine, known, vectors_in_flight(computation.instructions))
+        in_flight = vectors_in_flight(computation.instructions)
+        return Combiner(dtypes, combine, known, in_flight, rounds(computation))
 
     @staticmethod
     def joint(parts: Sequence[Combiner]) -> Combiner:
@@ -50,11 +55,15 @@ class Combiner:
 
         known = tuple(part.identity[0] for part in parts if part.identity)
         dtypes = [part.dtypes[0] for part in parts]
-        return Combiner(dtypes, combine, known if len(known) == len(parts) else None)
+        identity = known if len(known) == len(parts) else None
+        return Combiner(dtypes, combine, identity, rounds=any(part.rounds for part in parts))
 
     @staticmethod
     def sum(dtype: DType) -> Combiner:
-        return Combiner([dtype], lambda x, y: [x[0] | y[0] if dtype is PRED else x[0] + y[0]], (0,))
+        def add(xs: Values, ys: Values) -> Values:
+            return [xs[0] | ys[0] if dtype is PRED else xs[0] + ys[0]]
+
+        return Combiner([dtype], add, (0,), rounds=dtype.is_float)
 
     def is_identity(self, *initial: Any) -> bool:
         """As in XLA, a sum that starts at +0 need not add it."""

@@ -18,6 +18,7 @@ from insitu.codegen.formats import (
 from insitu.codegen.math import FUNCTIONS
 from insitu.codegen.values import Value, integer_like, intrinsic_suffix, same_lanes
 from insitu.hlo import Computation, DType, HloError, Instruction
+from insitu.hlo.ops import CONTRACTION
 from insitu.hlo.shape import F64, PRED, S32
 
 Rule = Callable[..., Value]
@@ -39,6 +40,10 @@ def emit_elementwise(inst: Instruction, operands: Sequence[Value]) -> Value:
         return convert(x, dtype)
     if opcode == "compare":
         return _compare(inst, *map(widen, operands))
+    if opcode == "multiply-add":
+        (x, y, z), signs = map(widen, operands), inst.attrs["signs"]
+        x, z = (term if sign > 0 else -term for term, sign in zip((x, z), signs, strict=True))
+        return narrow(x.intrinsic("fmuladd", y, z), dtype)
     if opcode == "reduce-precision":
         return reduce_precision(x, inst.attrs["exponent_bits"], inst.attrs["mantissa_bits"])
     if x.dtype.is_integer and x.dtype.bits < 8 and opcode in _ON_PART_BYTES:
@@ -46,7 +51,9 @@ def emit_elementwise(inst: Instruction, operands: Sequence[Value]) -> Value:
     rule = _RULES.get(x.dtype.kind, {}).get(opcode)
     if rule is None:
         raise HloError(inst, f"insitu cannot compile this operation on {x.dtype}")
-    return narrow(rule(*map(widen, operands)), dtype, plain_nan=opcode in _ARITHMETIC)
+    with x.f.exact(unless=CONTRACTION in inst.attrs):
+        result = rule(*map(widen, operands))
+    return narrow(result, dtype, plain_nan=opcode in _ARITHMETIC)
 
 
 def apply_scalar_code(computation: Computation, arguments: Sequence[Value]) -> list[Value]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from insitu.analysis.access import is_uniform, keeps_position
-from insitu.codegen.combiner import ACCUMULATORS, Combiner
+from insitu.codegen.combiner import ACCUMULATORS, MAX_CHAIN, MAX_LATER_CHAIN, Combiner
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine, Index, weighted_sum
 from insitu.codegen.movement import all_of, undilate
@@ -84,21 +84,64 @@ def _nest(
         group = max(n for n in range(1, ACCUMULATORS + 1) if extents[-1] % n == 0)
     extents = (*extents[:-1], extents[-1] // group)
 
-    def level(at: list[Affine], state: Values) -> Values:
-        if len(at) == len(extents):
-            values = combiner.in_pairs([term([*at[:-1], at[-1] * group + n]) for n in range(group)])
-            combined = combiner.combine(state, values)
-            if initial or combiner.identity:
-                return combined
-            is_first = weighted_sum(at, [1] * len(at)).within(f, 1)
-            return [is_first.select(x, y) for x, y in zip(values, combined, strict=True)]
-        with f.loop(0, extents[len(at)], state) as loop:
-            loop.state = list(level([*at, Affine.of(loop.index, extents[len(at)] - 1)], loop.state))
-        return loop.state
-
+    loops = _loops(extents, combiner.rounds)
     identity = combiner.identity or [0] * len(combiner.dtypes)
-    start = initial or list(map(f.constant, combiner.dtypes, identity))
-    return level([], [value.spread(lanes) for value in start])
+    blank = [x.spread(lanes) for x in map(f.constant, combiner.dtypes, identity)]
+    starts_late = initial is not None and any(each.starts_afresh for each in loops)
+
+    def level(depth: int, at: list[Affine], steps: list[Affine], state: Values) -> Values:
+        """`steps` are those taken since the state was blank."""
+        if depth == len(loops):
+            values = combiner.in_pairs([term([*at[:-1], at[-1] * group + n]) for n in range(group)])
+            return taken(state, values, steps)
+        axis, count, trips, starts_afresh = loops[depth]
+        first, is_even = at[axis] * trips, count % trips == 0
+        start = f.index(0) if is_even else first.value(f)
+        stop = trips if is_even else (start + trips).minimum(count)
+        with f.loop(start, stop, blank if starts_afresh else state, trips) as loop:
+            step = Affine.of(loop.index, (trips if is_even else count) - 1)
+            place, step = (first + step, step) if is_even else (step, step + first * -1)
+            since = [step] if starts_afresh else [*steps, step]
+            inner = [*at[:axis], place, *at[axis + 1 :]]
+            loop.state = list(level(depth + 1, inner, since, loop.state))
+        return taken(state, loop.state, steps) if starts_afresh else loop.state
+
+    def taken(state: Values, values: Values, steps: list[Affine]) -> Values:
+        combined = combiner.combine(state, values)
+        if combiner.identity or (initial and not starts_late):
+            return combined
+        is_first = weighted_sum(steps, [1] * len(steps)).within(f, 1)
+        return [is_first.select(x, y) for x, y in zip(values, combined, strict=True)]
+
+    start = [x.spread(lanes) for x in initial] if initial and not starts_late else blank
+    total = level(0, [Affine()] * len(extents), [], start)
+    return combiner.combine(initial, total) if initial and starts_late else total
+
+
+class _Loop(NamedTuple):
+    axis: int
+    extent: int  # in steps along the whole axis, of which one run takes `trips`
+    trips: int
+    starts_afresh: bool  # whether it has a total of its own, which then joins the outer loop's
+
+
+def _loops(extents: Dims, in_blocks: bool) -> list[_Loop]:
+    """Outermost first. In blocks, no total has more terms than a chain may."""
+    loops: list[_Loop] = []
+    room = MAX_CHAIN if in_blocks else math.prod(extents)
+    for axis in reversed(range(len(extents))):
+        count = extents[axis]
+        while count > room:
+            if room < MAX_LATER_CHAIN:
+                loops[-1] = loops[-1]._replace(starts_afresh=True)
+            else:
+                trips = next((n for n in range(room, room // 2, -1) if count % n == 0), room)
+                loops.append(_Loop(axis, count, trips, True))
+                count = -(-count // trips)
+            room = MAX_LATER_CHAIN
+        loops.append(_Loop(axis, count, count, False))
+        room //= count
+    return loops[::-1]
 
 
 def _runs(axes: Dims) -> list[Dims]:

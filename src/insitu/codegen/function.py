@@ -174,9 +174,9 @@ class Function:
         self.cost += self.scopes[-1].runs
 
     @contextmanager
-    def exact(self) -> Iterator[None]:
+    def exact(self, unless: bool = False) -> Iterator[None]:
         """Round every floating-point operation as it is written."""
-        before, self.contracts = self.contracts, False
+        before, self.contracts = self.contracts, unless
         yield
         self.contracts = before
 

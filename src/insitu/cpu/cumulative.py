@@ -6,17 +6,16 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from insitu.analysis.combiners import plain_opcode
-from insitu.codegen.combiner import ACCUMULATORS, Combiner
+from insitu.analysis.combiners import is_f32_sum
+from insitu.codegen.combiner import ACCUMULATORS, MAX_CHAIN, Combiner
 from insitu.codegen.elementwise import convert
 from insitu.codegen.function import Values
 from insitu.codegen.index import Affine
 from insitu.codegen.memory import Memory
 from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.hlo import Instruction
-from insitu.hlo.shape import F32, F64
+from insitu.hlo.shape import F32, F64, array_shape
 
-LONG_SUM = 2048  # terms, beyond which an f32 total would drift, so it is carried in f64
 COLUMNS_PER_UNIT = 1024
 
 
@@ -33,8 +32,8 @@ class _Totals:
         self.width = min(self.f.target.lanes(shape.dtype) for shape in shapes)
         self.is_reverse = inst.attrs["is_reverse"]
         self.combine = Combiner.of(inst.called[0]).combine
-        is_sum = plain_opcode(inst.called[0]) == "add" and shapes[0].dtype is F32
-        self.carries_wide = is_sum and self.length > LONG_SUM
+        chain = self.length // self.width if self.inner == 1 else self.length
+        self.carries_wide = is_f32_sum(inst.called[0]) and chain > 2 * MAX_CHAIN  # f32 would drift.
 
     def row(self, step: Affine, count: int = 1) -> Affine:
         """Where the `count` rows from `step` on begin."""
@@ -92,6 +91,8 @@ class _Totals:
 
     def row_by_row(self, base: Affine, columns: int) -> None:
         """Each row is added to the row of results before it, which is still in the cache."""
+        room = array_shape(F64, (columns,))
+        wide = [Memory(self.f.allocate(room.bytes), room)] if self.carries_wide else []
 
         def add_row(step: Affine, is_first: bool) -> None:
             whole, rest = divmod(columns, self.width)
@@ -99,11 +100,17 @@ class _Totals:
                 if not (count and lanes):
                     continue
                 with self.f.loop(0, count) as loop:
-                    at = base + Affine.of(loop.index, count - 1) * lanes + first
-                    at += Affine.each_lane(lanes)
-                    here, above = at + self.row(step), at + self.row(step + -1)
-                    total = self.initial if is_first else self.load(self.results, above)
-                    self.store(here, self.combine(total, self.load(self.inputs, here)))
+                    column = Affine.of(loop.index, count - 1) * lanes + first
+                    column += Affine.each_lane(lanes)
+                    here, above = (base + column + self.row(step + n) for n in (0, -1))
+                    if is_first:
+                        total = self.start(lanes)
+                    else:
+                        total = self.load(wide, column) or self.load(self.results, above)
+                    total = self.carry(total, self.load(self.inputs, here))
+                    for kept in wide:
+                        kept.store(column, total[0])
+                    self.store(here, self.settled(total))
 
         add_row(Affine(), is_first=True)
         with self.f.loop(0, self.length - 1) as loop:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from insitu.codegen.combiner import Combiner
+from insitu.analysis.combiners import is_f32_sum
+from insitu.codegen.combiner import MAX_CHAIN, Combiner
 from insitu.codegen.elemental import Elements
+from insitu.codegen.elementwise import convert
 from insitu.codegen.folds import Term
 from insitu.codegen.function import Values
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.values import Value
 from insitu.cpu.nests import Body, Rows
-from insitu.hlo import Computation, Instruction, Kind, kind_of
-from insitu.hlo.shape import Dims
+from insitu.hlo import Computation, DType, Instruction, Kind, kind_of
+from insitu.hlo.shape import F64, Dims
 
 ROWS_PER_SWEEP = 8  # that the prefetcher can follow at once
 TOTALS_BYTES = 8 * 1024  # on the stack
@@ -47,6 +49,12 @@ class Sweeps(Rows):
         return self.reduction.operands[0].shape.size // self.reduction.shape.leaves()[0][1].size
 
     @property
+    def dtypes(self) -> list[DType]:
+        """Of the totals. So many additions in f32 would drift."""
+        is_long = self.rows > MAX_CHAIN * ROWS_PER_SWEEP and is_f32_sum(self.reduction.called[0])
+        return [F64] if is_long else [leaf.dtype for _, leaf in self.reduction.shape.leaves()]
+
+    @property
     def strip(self) -> int:
         """In vectors."""
         size = sum(leaf.dtype.bytes for _, leaf in self.reduction.shape.leaves()) * self.lanes
@@ -59,8 +67,7 @@ class Sweeps(Rows):
         return *outer, -(-vectors // self.strip)
 
     def emit_step(self, body: Body, at: list[Affine]) -> None:
-        f, vectors = body.e.f, self.length // self.lanes
-        dtypes = [leaf.dtype for _, leaf in self.reduction.shape.leaves()]
+        f, vectors, dtypes = body.e.f, self.length // self.lanes, self.dtypes
         totals = [f.allocate(self.strip * self.lanes * dtype.bytes) for dtype in dtypes]
         first = (at[-1] * self.strip).value(f)
         stop = (first + self.strip).minimum(vectors)
@@ -82,7 +89,8 @@ class Sweeps(Rows):
                 f.store(slot, total)
         with f.loop(first, stop, trips=self.strip) as vector:
             index, slots = place(vector.index)
-            body.e.provide(self.reduction, index, *load(slots))
+            given = (leaf.dtype for _, leaf in self.reduction.shape.leaves())
+            body.e.provide(self.reduction, index, *map(convert, load(slots), given))
             body.at(index)
 
 
@@ -104,9 +112,15 @@ class _SomeRows(Elements):
     ) -> Values:
         assert initial
         f, first = self.f, self.first
-        start = f.switch(first.equals(0), [lambda: initial, lambda: self.before])
+        initial = [convert(x, y.dtype) for x, y in zip(initial, self.before, strict=True)]
+        before = f.switch(first.equals(0), [lambda: initial, lambda: self.before])
+        is_apart = combiner.rounds and combiner.identity  # The sweep's rows meet each other first.
+        blank = map(f.constant, combiner.dtypes, combiner.identity or ())
+        start = [x.spread(lanes) for x in blank] if is_apart else before
         stop = (first + ROWS_PER_SWEEP).minimum(self.rows)
         with f.loop(first, stop, start, trips=ROWS_PER_SWEEP) as loop:
             row = Index(extents, Affine.of(loop.index, self.rows - 1))
             loop.state = list(combiner.combine(loop.state, term(row.axes(f))))
-        return loop.state
+        if before[0].dtype is not combiner.dtypes[0]:
+            return [before[0] + convert(loop.state[0], before[0].dtype)]
+        return combiner.combine(before, loop.state) if is_apart else loop.state

@@ -161,7 +161,7 @@ def format_aliasing(aliasing: Aliasing) -> str:
 
 
 _INT_LISTS = """
-    dimensions dynamic_slice_sizes slice_sizes fft_length in_bounds_dims consumed_operands
+    dimensions dynamic_slice_sizes slice_sizes fft_length in_bounds_dims consumed_operands signs
     lhs_contracting_dims rhs_contracting_dims lhs_batch_dims rhs_batch_dims
     offset_dims collapsed_slice_dims start_index_map operand_batching_dims
     start_indices_batching_dims update_window_dims inserted_window_dims
@@ -170,7 +170,7 @@ _INT_LISTS = """
 """
 _INTS = """
     index iota_dimension index_vector_dim feature_group_count batch_group_count k
-    exponent_bits mantissa_bits num_carries feature_index delta channel_id
+    exponent_bits mantissa_bits num_carries feature_index delta channel_id contraction
 """
 _BOOLS = """
     indices_are_sorted unique_indices is_stable largest lower left_side unit_diagonal

@@ -103,6 +103,12 @@ class Builder:
     def dynamic_slice(self, x: Instruction, starts: Values, sizes: Iterable[int]) -> Instruction:
         return self.op("dynamic-slice", x, *starts, dynamic_slice_sizes=tuple(sizes))
 
+    def row(self, stack: Instruction, at: Instruction) -> Instruction:
+        dims = stack.shape.dims[1:]
+        return self.reshape(
+            self.dynamic_slice(stack, [at, *[self.index(0)] * len(dims)], (1, *dims)), dims
+        )
+
     def take(self, x: Instruction, places: Instruction) -> Instruction:
         """`x[places]`, with each place clamped to the first axis."""
         rank, row = places.shape.rank, x.shape.dims[1:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,6 +158,21 @@ def reachable(
                 found[operand] = None
                 queue.append(operand)
     return found.keys()
+
+
+def in_order(
+    wanted: Iterable[Instruction], needs: Callable[[Instruction], Sequence[Instruction]]
+) -> list[Instruction]:
+    """Those that are wanted, in turn, each after any that it needs and that have not come yet."""
+    order: dict[Instruction, None] = {}
+    for top in wanted:
+        stack = [top]
+        while stack:
+            if missing := [x for x in needs(stack[-1]) if x not in order]:
+                stack += reversed(missing)
+            else:
+                order[stack.pop()] = None
+    return list(order)
 
 
 class HloError(Error):

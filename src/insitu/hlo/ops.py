@@ -7,6 +7,7 @@ Beside XLA's opcodes it has some that passes create:
 - `case(selector, operand...)` is `conditional` without tuples. Every branch takes every operand.
 - `split-fft(real, imaginary)` is `fft` with each complex array, result too, as its two parts.
 - `lgamma(x)` is JAX's custom call of that name, as an operation that can be fused.
+- `multiply-add(x, y, z)` is `±x * y ± z`, rounded once on a target that can do that.
 - `cumulate(input..., initial...)` is a `reduce` along one axis that keeps each running total.
 - `post-send`, `post-recv`, `await-send` and `await-recv` are `send`, `recv` and their dones, with a
   request in place of tokens.
@@ -183,6 +184,7 @@ OPS: dict[str, Op] = {
     "lgamma": elementwise(1, ["float"], cost=2 * FUNCTION_COST),
     "mulhi": elementwise(2, INTEGER, commutative=True),
     "fma": elementwise(3, INEXACT),
+    "multiply-add": elementwise(3, ["float"], defaults={"signs": (1, 1)}),
     "not": elementwise(1, BITS),
     "is-finite": elementwise(1, ["float"], lambda _: PRED),
     "reduce-precision": Op(
@@ -308,6 +310,10 @@ TAKE_DECLARED_SHAPE = frozenset(
     {"broadcast", "reshape", "iota", "undefined", "convert", "bitcast-convert"}
     | {"dot", "ragged-dot", "convolution"}
 )
+
+# The attribute of a product that may be contracted into a sum. Where that is a fold's, the fold's
+# addition has it too, and the order of the terms decides.
+CONTRACTION, IN_A_FOLD = "contraction", 0
 
 PRODUCTS = ("dot", "convolution")
 READS = ("slice", "dynamic-slice", "gather")  # touch only a part of their first operand

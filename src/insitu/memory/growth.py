@@ -22,11 +22,11 @@ class Growth:
             maker = first_definition(result)
             self.made[maker] = max(0, self.made[maker] - result.shape.bytes)
 
-    def is_paid_for(self, inst: Instruction, dying: Iterable[Value]) -> bool:
-        """Whether the values that it reads last leave room for all that it makes."""
+    def net_bytes(self, inst: Instruction, dying: Iterable[Value]) -> int:
+        """What it makes, less the values that it reads last."""
         taken = {self.value(inst.operands[n]) for n in inherited_operands(inst).values()}
         freed = (value for value in dying if value not in self.lasting and value not in taken)
-        return self.made.get(inst, 0) <= sum(value.shape.bytes for value in freed)
+        return self.made.get(inst, 0) - sum(value.shape.bytes for value in freed)
 
     def postponed(self) -> dict[Instruction, int]:
         """Each instruction's place in the order. What can free nothing waits for its first user."""

@@ -54,7 +54,7 @@ def order_for_fusion(module: Module, causes: Causes) -> None:
 def order_for_running(module: Module, causes: Causes) -> None:
     """Small work goes as early as it can, which gathers it into few regions.
 
-    Of the kernels, those that take no more memory than they free go first.
+    Of the kernels, those that free memory go first, and then those that take none.
     """
     _Planner(module, causes, lambda inst: not runs_in_registers(inst), True).run()
 
@@ -286,10 +286,11 @@ class _Scheduler:
         if inst not in self.late:
             return 0
         if not self.growth or self.growth.is_source(inst):
-            return 2
+            return 3
         values = {self.value(operand) for _, operand in large_operands(inst)}
         dying = (value for value in values if len(self.readers.get(value, ())) == 1)
-        return 1 if self.growth.is_paid_for(inst, dying) else 2
+        net = self.growth.net_bytes(inst, dying)
+        return 1 if net < 0 else 2 if net == 0 else 3
 
     def emit(self, inst: Instruction) -> None:
         self.order[inst] = None

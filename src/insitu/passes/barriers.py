@@ -1,19 +1,22 @@
 """Honours `opt-barrier`, with which `jax.checkpoint` asks for work to be done twice.
 
-A barrier hides a large array from the passes that would merge the two. It is dropped before memory
-is planned, and the schedule keeps the second computation where the program has it.
+A barrier hides a large array from the passes that would merge the two. It is dropped when the
+kernels are settled, and the schedule keeps the second computation where the program has it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from insitu.analysis.registers import is_small
 from insitu.hlo import Computation, Instruction, Module
+from insitu.passes.simplify import simplify
 
 
 def drop_idle_barriers(module: Module) -> None:
     """One that hides an array from nothing would only stand in the way of other rewrites."""
-    _drop(module, _idle)
+    if _drop(module, _idle):
+        simplify(module)
 
 
 def drop_barriers(module: Module) -> None:
@@ -23,17 +26,21 @@ def drop_barriers(module: Module) -> None:
 def _idle(computation: Computation, barriers: list[Instruction]) -> list[Instruction]:
     others = (x for x in computation.instructions if x.opcode not in ("opt-barrier", "tuple"))
     used = {operand for inst in others for operand in inst.operands}
-    return [x for x in barriers if x.operands[0] not in used or x.operands[0].opcode == "broadcast"]
+    wanted = {x for x in used if not is_small(x.shape) and x.opcode != "broadcast"}
+    return [x for x in barriers if x.operands[0] not in wanted]
 
 
 def _drop(
     module: Module, choose: Callable[[Computation, list[Instruction]], list[Instruction]]
-) -> None:
+) -> bool:
+    has_dropped = False
     for computation in module.computations:
         barriers = [inst for inst in computation.instructions if inst.opcode == "opt-barrier"]
         if not barriers:
             continue
         dropped = set(choose(computation, barriers))
+        has_dropped |= bool(dropped)
         for inst in computation.instructions:
             inst.operands = [x.operands[0] if x in dropped else x for x in inst.operands]
         computation.instructions = [x for x in computation.instructions if x not in dropped]
+    return has_dropped

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from insitu.analysis.registers import is_small
 from insitu.hlo import Builder, Computation, Instruction, Module, Shape
 from insitu.hlo.indexing import branches_of
+from insitu.hlo.ops import CONTRACTION, INEXACT
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.layouts import expand_bitcast
@@ -22,7 +22,7 @@ Tree = Any  # an instruction that gives an array, or a tuple of trees
 
 _HINTS = ("sharding", "frontend_attributes", "backend_config", "statistics", "origin")
 # What passes note for each other. The input's word for these is not taken.
-_NOTES = ("in_bounds_dims", "consumed_operands", "in_registers")
+_NOTES = ("in_bounds_dims", "consumed_operands", "in_registers", CONTRACTION)
 
 
 def flatten(module: Module) -> None:
@@ -51,8 +51,8 @@ def _parameters(b: Builder, like: Instruction) -> Tree:
 
 
 def _behind_barrier(b: Builder, x: Instruction) -> Instruction:
-    """Computing twice saves memory only for the large floats that a gradient keeps."""
-    return b.op("opt-barrier", x) if x.shape.dtype.is_float and not is_small(x.shape) else x
+    """Only floats are rounded, and only those that a gradient keeps are worth computing twice."""
+    return b.op("opt-barrier", x) if x.shape.dtype.kind in INEXACT else x
 
 
 def _literals(value: Any) -> list[Any]:

@@ -283,18 +283,8 @@ def _is_light(inst: Instruction, accesses: list[_Access]) -> bool:
         return not any(access.repeats for access in accesses)
     if kind_of(inst) is not Kind.ELEMENTWISE or OPS[inst.opcode].cost > 1 or len(accesses) > 3:
         return False
-    # Two kernels might round a product and a sum differently, and then `x == max(x)` never holds.
-    if inst.shape.dtype.is_float and inst.opcode in ("add", "subtract"):
-        if any(map(_is_product, inst.operands)):
-            return False
     arrays = {x for x in inst.operands if x.opcode not in ("broadcast", "iota")}
     return len(arrays) <= 1 and not any(access.repeats for access in accesses)
-
-
-def _is_product(inst: Instruction) -> bool:
-    while inst.opcode in ("negate", "reshape"):
-        inst = inst.operands[0]
-    return inst.opcode == "multiply"
 
 
 def _needs_fusion(kernel: _Kernel) -> bool:

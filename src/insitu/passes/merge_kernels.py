@@ -7,7 +7,6 @@ never closes a cycle.
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.claims import claimed_operands
 from insitu.analysis.registers import is_small, runs_in_registers
 from insitu.hlo import Builder, Computation, Instruction, Kind, Module, kind_of
+from insitu.hlo.ir import in_order
 from insitu.hlo.ops import has_effect, overwritten_operands
 from insitu.hlo.shape import Dims
 from insitu.passes.fuse import MAX_KERNEL_INSTRUCTIONS, FusionLimits, scheduled_computations
@@ -166,24 +166,13 @@ def _replace(computation: Computation, groups: list[list[Instruction]], needs: N
 
 
 def _order(groups: list[list[Instruction]], needs: Needs) -> list[Instruction]:
-    """The old order, as far as it can be kept. A group's last member stands for it."""
+    """The old order, with each group where its first member was. Its last one stands for it."""
     last = {member: members[-1] for members in groups for member in members}
-    position = {inst: n for n, inst in enumerate(needs)}
-    waits: dict[Instruction, set[Instruction]] = {last.get(x, x): set() for x in needs}
-    followers: dict[Instruction, list[Instruction]] = {unit: [] for unit in waits}
+    waits: dict[Instruction, list[Instruction]] = {last.get(x, x): [] for x in needs}
     for inst, (operands, earlier) in needs.items():
         unit = last.get(inst, inst)
-        for needed in {last.get(x, x) for x in (*operands, *earlier)} - {unit} - waits[unit]:
-            waits[unit].add(needed)
-            followers[needed].append(unit)
-    ready, order = sorted((position[unit], unit) for unit in waits if not waits[unit]), []
-    while ready:
-        order.append(unit := heapq.heappop(ready)[1])
-        for follower in followers[unit]:
-            waits[follower].remove(unit)
-            if not waits[follower]:
-                heapq.heappush(ready, (position[follower], follower))
-    return order
+        waits[unit] += (y for x in (*operands, *earlier) if (y := last.get(x, x)) is not unit)
+    return in_order(waits, waits.__getitem__)
 
 
 def _merged(members: list[Instruction], results: list[Instruction]) -> Instruction:

@@ -148,6 +148,14 @@ def _round_half_away(x: Array) -> Any:
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
+_fma = _exact(lambda x, y, z: x.astype(np.result_type(x.dtype, np.longdouble)) * y + z)
+
+
+def _multiply_add(inst: Instruction, x: Array, y: Array, z: Array) -> Any:
+    x, z = (v if sign > 0 else -v for v, sign in zip((x, z), inst.attrs["signs"], strict=True))
+    return _fma(inst, x, y, z)
+
+
 ELEMENTWISE: dict[str, Rule] = {
     "add": _exact(np.add),
     "subtract": _exact(np.subtract),
@@ -156,7 +164,8 @@ ELEMENTWISE: dict[str, Rule] = {
     "remainder": _divide,
     "power": _on_integers(_integer_power, _rounded(np.power)),
     "mulhi": _on_integers(lambda bits, x, y: x * y >> bits),
-    "fma": _exact(lambda x, y, z: x.astype(np.result_type(x.dtype, np.longdouble)) * y + z),
+    "fma": _fma,
+    "multiply-add": _multiply_add,
     "maximum": _maximum,
     "minimum": _minimum,
     "clamp": lambda inst, low, x, high: _minimum(inst, _maximum(inst, x, low), high),

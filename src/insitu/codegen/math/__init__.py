@@ -47,7 +47,6 @@ class _MathFunction:
 
 
 _exp = _MathFunction("exp", exponential.exp)
-_pow = _MathFunction("pow", powers.power, inline=False)
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exponential": _exp,
@@ -69,7 +68,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "asinh": _MathFunction("asinh", hyperbolic.asinh, inline=False),
     "acosh": _MathFunction("acosh", hyperbolic.acosh, inline=False),
     "atanh": _MathFunction("atanh", hyperbolic.atanh, inline=False),
-    "power": lambda x, y: powers.simple_power(x, y) or _pow(x, y),
+    "power": _MathFunction("pow", powers.power, inline=False),
     "cbrt": _MathFunction("cbrt", powers.cbrt, inline=False),
     "erf": _MathFunction("erf", special.erf),
     "lgamma": _MathFunction("lgamma", special.lgamma, inline=False),

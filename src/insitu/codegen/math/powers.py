@@ -21,29 +21,10 @@ from insitu.codegen.math.floats import (
     scaled,
     sign_bit,
     smaller,
-    sqrt,
     with_sign,
 )
 from insitu.codegen.values import Value
 from insitu.hlo.shape import F32, F64
-
-_SIMPLE_EXPONENTS = (-2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 4)
-
-
-def simple_power(x: Value, y: Value) -> Value | None:
-    """x**y by products and a root, if `y` is a constant for which few roundings do it."""
-    if y.constant not in _SIMPLE_EXPONENTS:
-        return None
-    whole, half = divmod(int(2 * abs(y.constant)), 2)
-    with x.f.exact():
-        if half:  # Unlike sqrt, pow drops the sign of -0 and of -inf.
-            x = x.equals(-math.inf).select(math.inf, x + 0)
-        if y.constant < 0:
-            x = 1 / x
-        factors = [x * x] * (whole // 2) + [x] * (whole % 2)
-        if half:
-            factors.append(sqrt(x + 0 if y.constant < 0 else x))
-        return math.prod(factors[1:], start=factors[0])
 
 
 def power(x: Value, y: Value) -> Value:

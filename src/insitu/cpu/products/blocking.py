@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from insitu.codegen.combiner import MAX_CHAIN
 from insitu.codegen.target import Target
 from insitu.codegen.values import power_above
 from insitu.cpu.launch import MIN_TASK_COST
 from insitu.cpu.products.contraction import Axes, Axis, volume
 from insitu.cpu.products.tiling import L1_BYTES, MIN_REUSE_FOR_PACKING, Tiling
 from insitu.cpu.support import LINE
+from insitu.hlo.shape import F64
 
 MAX_DEPTH = 256  # of a pass: a tile's rows of a stay in the first cache while b goes by
 STREAMED_DEPTH = 8  # rows of b that the prefetcher can follow at once
@@ -27,6 +30,14 @@ STRAGGLING = 0.1  # of a unit, that the last thread is expected to be late by
 
 def pieces(size: int, piece: int) -> int:
     return -(-size // piece)
+
+
+class Result(enum.Enum):
+    """What the memory of a kernel's result holds while the product runs."""
+
+    FREE = enum.auto()
+    ADDEND = enum.auto()  # perhaps an array to which the product is added, and that is all
+    TAKEN = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,11 @@ class Blocking:
         return math.prod(self.pass_dims) == 1
 
     @property
+    def has_totals(self) -> bool:
+        """Whether so many passes would drift, so that the sums move on to totals in f64."""
+        return _would_drift(self.tiling, self.passes, self.depth, self.step)
+
+    @property
     def pass_depth(self) -> int:
         return self.step * volume(self.depth[1:])
 
@@ -88,14 +104,16 @@ class Blocking:
         return self.block_panels * self.tiling.width
 
     @cached_property
-    def scratch_parts(self) -> tuple[int, int, int]:
-        """The elements that a thread needs for b, for a, and for the sums."""
+    def scratch_parts(self) -> tuple[int, int, int, int]:
+        """The elements that a thread needs for b, for a, for the sums and for their totals."""
         t = self.tiling
         rows = t.height * (1 if self.has_one_pass else self.block_tiles)
+        sums = 0 if self.is_direct else self._in_lines(rows * self.sums_pitch)
         return (
             t.packs_b * self.block_panels * self.b_pitch,
             t.packs_a * min(PACKED_TILES, self.block_tiles) * self.a_pitch,
-            0 if self.is_direct else self._in_lines(rows * self.sums_pitch),
+            sums,
+            self.has_totals * sums * F64.bytes // t.dtype.bytes,
         )
 
     @property
@@ -106,15 +124,20 @@ class Blocking:
 
 @lru_cache(maxsize=1024)
 def choose_blocking(
-    t: Tiling, target: Target, cycles: float, may_be_direct: bool, threads: int
+    t: Tiling, target: Target, cycles: float, result: Result, threads: int
 ) -> Blocking:
-    is_direct = may_be_direct and t.column.out <= 1
-    passes, depth, step = _cut_depth(t, is_direct)
+    is_direct = result is not Result.TAKEN and t.column.out <= 1
+    passes, depth, step = _cut_depth(t, is_direct, target)
+    has_passes = bool(passes) or step < depth[0].size
+    # The sums of the passes must meet each other before they meet the addend.
+    is_apart = result is Result.ADDEND and has_passes and t.dtype.is_float
+    if is_direct and (is_apart or _would_drift(t, passes, depth, step)):
+        return choose_blocking(t, target, cycles, Result.TAKEN, threads)
     b_bytes = volume(t.outer) * volume(t.depth) * t.column.size * t.dtype.bytes
     cycles = max(cycles, b_bytes / BYTES_PER_CYCLE)
     threads = max(1, min(threads, int(cycles * INSTRUCTIONS_PER_CYCLE // MIN_TASK_COST)))
     room, size = _room(t, threads), t.dtype.bytes
-    holds_sums = not is_direct and (bool(passes) or step < depth[0].size)
+    holds_sums = not is_direct and has_passes
     if holds_sums and t.packs_b:
         room //= 2
     columns = room // (step * volume(depth[1:]) * size)
@@ -130,6 +153,10 @@ def choose_blocking(
     return Blocking(t, target, is_direct, passes, depth, step, *block, threads)
 
 
+def _would_drift(t: Tiling, passes: Axes, depth: Axes, step: int) -> bool:
+    return t.dtype.is_float and volume(passes) * pieces(depth[0].size, step) > MAX_CHAIN
+
+
 def _room(t: Tiling, threads: int) -> int:
     """The bytes that one thread's block may take."""
     if not t.packs_b:
@@ -142,13 +169,13 @@ def _room(t: Tiling, threads: int) -> int:
     return max(min(share, BLOCK_BYTES), L1_BYTES)
 
 
-def _cut_depth(t: Tiling, is_direct: bool) -> tuple[Axes, Axes, int]:
+def _cut_depth(t: Tiling, is_direct: bool, target: Target) -> tuple[Axes, Axes, int]:
     most = MAX_DEPTH * 4 // max(t.dtype.bytes, 4)
     if t.is_streamed:  # Each pass loads and stores the sums, which a tall tile feels more.
         most = STREAMED_DEPTH * min(t.height, 2)
     if t.along_depth:
-        most *= 16
-    elif volume(t.depth) <= most * (1.5 if is_direct else 2):  # A second pass has its price.
+        most *= min(target.lanes(t.dtype), t.depth[-1].size)  # Each lane has sums of its own.
+    if volume(t.depth) <= most * (1.5 if is_direct else 2):  # A second pass has its price.
         most *= 2
     first = next(n for n in range(len(t.depth)) if volume(t.depth[n + 1 :]) <= most)
     axis: Axis = t.depth[first]

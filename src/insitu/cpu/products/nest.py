@@ -6,6 +6,7 @@ for each unit: a block of columns, and a block of rows
         for each tile of rows
             pack it, with the next few
             for each panel of columns: run the micro-kernel
+            after every so many passes, add the sums to their totals
             after the last pass, hand those rows to the epilogue
 """
 
@@ -17,6 +18,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+from insitu.codegen.combiner import MAX_CHAIN
+from insitu.codegen.elementwise import convert
 from insitu.codegen.function import Function
 from insitu.codegen.index import Affine, Index, weighted_sum
 from insitu.codegen.memory import Memory
@@ -25,7 +28,7 @@ from insitu.cpu.products.blocking import PACKED_TILES, Blocking, pieces
 from insitu.cpu.products.contraction import Axes, Axis
 from insitu.cpu.products.packing import Ends, Move, Packer
 from insitu.cpu.products.tiles import Operands, Tile, emit_tile
-from insitu.hlo.shape import Dims, array_shape, row_major_strides
+from insitu.hlo.shape import F64, Dims, array_shape, row_major_strides
 
 Epilogue = Callable[[Affine, Value], None]  # takes a place in the result, and the sums for it
 
@@ -96,8 +99,8 @@ class Nest:
     def __init__(self, blocking: Blocking, arrays: Arrays, epilogue: Epilogue | None) -> None:
         self.blocking, self.t, self.f = blocking, blocking.tiling, arrays.a.f
         self.arrays, self.epilogue = arrays, epilogue
-        starts = accumulate(blocking.scratch_parts[:2], initial=0)
-        self.packed_b, self.packed_a, self.sums = (
+        starts = accumulate(blocking.scratch_parts[:3], initial=0)
+        self.packed_b, self.packed_a, self.sums, self.totals = (
             arrays.scratch.offset(n, self.t.dtype) for n in starts
         )
 
@@ -122,7 +125,9 @@ class Nest:
         *passes, self.step = self.axes_of(number, blocking.pass_dims)
         count = math.prod(blocking.pass_dims)
         self.adds = (number + (0 if self.arrays.accumulates else -1)).within(f, count)
-        self.is_last = (number + (1 - count)).within(f, 1)
+        self.is_last, self.number = (number + (1 - count)).within(f, 1), number
+        if blocking.has_totals:
+            self.adds = (number.value(f) % MAX_CHAIN).differs(0)
         axes = (*blocking.passes, blocking.depth[0])
         place = place.moved(axes, [*passes, self.step * blocking.step])
         if self.t.packs_b:
@@ -162,9 +167,25 @@ class Nest:
         self.by_depth(
             lambda depth: _by_size(f, tile, t.height, t.rows_computed, partial(run_panels, depth))
         )
+        if self.blocking.has_totals:
+            is_full = ((self.number + 1).value(f) % MAX_CHAIN).equals(0)
+            f.when(is_full | self.is_last, partial(self.add_to_totals, number), rare=True)
         if self.epilogue:
             rows = _Block(tile * t.height, t.height, t.row.size)
             f.when(self.is_last, lambda: rows.each(f, partial(self.finish_row, place, sums, rows)))
+
+    def add_to_totals(self, tile: Affine) -> None:
+        """Leaves the new totals in the sums too, for the epilogue."""
+        f, dtype, size = self.f, self.t.dtype, self.t.height * self.blocking.sums_pitch
+        first, lanes = (self.tiles.from_first(tile) * size).value(f), f.target.lanes(dtype)
+        lanes, is_first = math.gcd(size, lanes), self.number.value(f) < MAX_CHAIN
+        with f.loop(0, size // lanes) as loop:
+            at = first + loop.index * lanes
+            sums, totals = self.sums.offset(at, dtype), self.totals.offset(at, F64)
+            before = is_first.select(0, f.load(totals, F64, lanes))
+            after = before + convert(f.load(sums, dtype, lanes), F64)
+            f.store(totals, after)
+            f.store(sums, convert(after, dtype))
 
     @property
     def row_pitch(self) -> int:

@@ -15,7 +15,7 @@ from insitu.codegen.target import Target
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.launch import MIN_TASK_COST, TASKS_PER_THREAD, Routine, Share, Site, launch
 from insitu.cpu.loops import FusionArguments, emit_loop_kernel
-from insitu.cpu.products.blocking import Blocking, choose_blocking, pieces
+from insitu.cpu.products.blocking import Blocking, Result, choose_blocking, pieces
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.nest import Arrays, Nest
 from insitu.cpu.products.packing import Packer
@@ -47,8 +47,7 @@ def _plan(fusion: Instruction, target: Target) -> _Product | None:
     hero = next((x for x in steps if x.opcode == "transpose" and hero in x.operands), hero)
     contraction, views = contraction_of(hero)
     cycles, tiling = choose_tiling(contraction, target)
-    may_be_direct = _addend(fusion, hero) is not None or _may_hold_sums(fusion, hero)
-    blocking = choose_blocking(tiling, target, cycles, may_be_direct, target.threads)
+    blocking = choose_blocking(tiling, target, cycles, _result(fusion, hero), target.threads)
     a, b = views[::-1] if tiling.swapped else views
     packer = Packer(tiling.dtype, b.base if tiling.converts_b else None)
     views, staged, size = [a, b.before_conversion() or b], {}, blocking.scratch_bytes
@@ -73,11 +72,12 @@ def _addend(fusion: Instruction, hero: Instruction) -> int | None:
     return next(others, None)
 
 
-def _may_hold_sums(fusion: Instruction, hero: Instruction) -> bool:
-    """Whether the result has room for the sums, and is not an operand that is still needed."""
-    if fusion.shape.dtype is not hero.shape.dtype:
-        return False
-    return not any(can_share_buffer(fusion, n) for n in range(len(fusion.operands)))
+def _result(fusion: Instruction, hero: Instruction) -> Result:
+    """It is free if it has room for the sums, and is not an operand that is still needed."""
+    is_shared = any(can_share_buffer(fusion, n) for n in range(len(fusion.operands)))
+    if fusion.shape.dtype is hero.shape.dtype and not is_shared:
+        return Result.FREE
+    return Result.TAKEN if _addend(fusion, hero) is None else Result.ADDEND
 
 
 def _scratch_size(fusion: Instruction, target: Target) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from insitu.codegen.combiner import MAX_CHAIN
 from insitu.codegen.function import Values
 from insitu.codegen.values import Value
 from insitu.cpu.launch import Routine, Share, Site, launch
@@ -38,8 +39,13 @@ def _emit(site: Site) -> None:
                 is_outside = column.bitcast(U64) >= dense.dims[0]
                 return [entry + 1, *f.switch(is_outside, [lambda: [total], added], rare=True)]
 
+            def add_block(state: Values) -> Values:
+                end = (state[0] + MAX_CHAIN).minimum(stop)
+                entry, part = f.while_loop([state[0], zeros], lambda at: at[0] < end, add)
+                return [entry, state[1] + part]
+
             stop, zeros = bound(row + 1), f.constant(dtype, 0).spread(lanes)
-            _, total = f.while_loop([bound(row), zeros], lambda state: state[0] < stop, add)
+            _, total = f.while_loop([bound(row), zeros], lambda at: at[0] < stop, add_block)
             f.store(result.offset(row * width + first, dtype), total)
 
         with f.loop(share.begin, share.end) as row:

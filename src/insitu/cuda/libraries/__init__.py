@@ -10,6 +10,7 @@ from insitu.cuda.libraries import convolutions, dots, epilogues, fourier, layout
 from insitu.cuda.libraries.calls import LibraryCall, library_call
 from insitu.cuda.libraries.tracer import Tracer
 from insitu.hlo import Module
+from insitu.options import Options
 from insitu.passes import simplify
 from insitu.passes.rewrite import merge_rules, rewrite
 
@@ -18,7 +19,6 @@ __all__ = ["LibraryCall", "Tracer", "library_call", "prepare"]
 _RULES = merge_rules(
     simplify.RULES,
     dots.RULES,
-    epilogues.RULES,
     convolutions.RULES,
     layouts.RULES,
     fourier.RULES,
@@ -33,4 +33,5 @@ def prepare(module: Module) -> None:
         for computation in module.computations
         for inst in computation.instructions
     ):
-        rewrite(module, _RULES)
+        is_strict = Options.of(module.attrs).rounding == "strict"  # An epilogue skips roundings.
+        rewrite(module, _RULES if is_strict else merge_rules(_RULES, epilogues.RULES))

@@ -16,6 +16,8 @@ from insitu.passes.rewrite import Rewriter, Rules
 
 MIN_MULTIPLY_ADDS = 1 << 21
 MIN_MULTIPLY_ADDS_EACH = 1 << 11  # A batch of tinier products would leave cuBLAS's tiles empty.
+# Generated kernels sum in blocks, which so deep a product needs and so small a result can afford.
+MIN_LONG_DEPTH, MAX_FEW_RESULTS = 1 << 14, 64
 _MAX_INT = 2**31 - 1
 
 
@@ -32,6 +34,8 @@ def suits_cublas(inst: Instruction) -> bool:
     if inst.opcode != "dot" or inst.shape.dtype not in (F32, F64):
         return False
     batch, m, n, k = sizes = _sizes(inst)
+    if k >= MIN_LONG_DEPTH and m * n <= MAX_FEW_RESULTS:
+        return False
     is_large = batch * m * n * k >= MIN_MULTIPLY_ADDS and m * n * k >= MIN_MULTIPLY_ADDS_EACH
     return is_large and min(m, n, k) > 1 and max(sizes) <= _MAX_INT
 

@@ -22,6 +22,7 @@ from insitu.analysis.registers import SMALL_ELEMENTS
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import S32, array_shape
+from insitu.options import Options
 from insitu.passes.blocks.batching import Batch, inserted, step_axis
 from insitu.passes.blocks.outputs import with_rows
 from insitu.passes.blocks.phases import Phase, Phases
@@ -34,11 +35,11 @@ Values = Sequence[Instruction]
 
 
 def run_steps_in_blocks(module: Module, vector_bytes: int) -> None:
-    changed = False
+    changed, reorders = False, Options.of(module.attrs).rounding != "strict"
     for computation in module.computations:
         b = Builder()
         for inst in computation.instructions:
-            if blocked := _blocked(inst, vector_bytes):
+            if blocked := _blocked(inst, vector_bytes, reorders):
                 inst.operands = blocked.build(b)
                 inst.opcode, inst.attrs, changed = "tuple", {}, True
             b.add(inst)
@@ -47,13 +48,13 @@ def run_steps_in_blocks(module: Module, vector_bytes: int) -> None:
         simplify(module)
 
 
-def _blocked(inst: Instruction, vector_bytes: int) -> _BlockedLoop | None:
+def _blocked(inst: Instruction, vector_bytes: int, reorders: bool) -> _BlockedLoop | None:
     trips = trip_count(inst)
     if not trips or not 2 * MIN_STEPS <= trips < 2**30:
         return None
     if any(map(has_effect, inst.attrs["condition"].instructions)):
         return None
-    phases = Phases(inst, trips, vector_bytes)
+    phases = Phases(inst, trips, vector_bytes, reorders)
     steps = _block_length(phases, trips) if phases.is_worthwhile else None
     return _BlockedLoop(inst, phases, trips, steps) if steps else None
 

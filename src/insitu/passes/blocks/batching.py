@@ -15,8 +15,10 @@ from insitu.hlo import Builder, Instruction, Shape
 from insitu.hlo.attributes import Padding, Range
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import S64, U64, Dims, other_axes
+from insitu.passes.contraction import sum_of_products
 
 FEW_ELEMENTS = 8
+
 T = TypeVar("T")
 
 
@@ -208,7 +210,7 @@ def _sum_of_products(batch: Batch, inst: Instruction) -> Instruction:
         axes = (*range(shared), *range(first, first + len(side.free)), len(dims) - 1)
         factors.append(b.broadcast(b.transpose(batch.operand(x, True), order), dims, axes))
         first += len(side.free)
-    return b.reduce("add", b.op("multiply", *factors), range(len(summed)), 0)
+    return sum_of_products(b, factors[0], factors[1], range(len(summed)))
 
 
 _RULES: dict[str, Callable[[Batch, Instruction, bool], Instruction]] = {

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import chain
 
+from insitu.analysis.combiners import is_rounded
 from insitu.analysis.loops import progressions, state_size, step_of
 from insitu.analysis.registers import code_size, is_small, runs_in_registers
 from insitu.hlo import OPS, Instruction, Kind, Shape, kind_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import has_effect
+from insitu.hlo.shape import F32, F64
 from insitu.passes.blocks.batching import can_batch
 from insitu.passes.blocks.outputs import writes_next_row
 from insitu.passes.blocks.totals import summed_operands
@@ -48,7 +52,8 @@ class Phases:
     outputs, are read by nothing else. The rest is the *recurrence*.
     """
 
-    def __init__(self, loop: Instruction, trips: int, vector_bytes: int) -> None:
+    def __init__(self, loop: Instruction, trips: int, vector_bytes: int, reorders: bool) -> None:
+        self.reorders = reorders  # whether a block may sum its terms before the total has them
         self.body, self.vector_bytes = loop.attrs["body"], vector_bytes
         count, self.positions = state_size(loop), progressions(loop, trips)
         self.parameters, self.following = self.body.parameters[:count], self.body.root.operands
@@ -67,8 +72,19 @@ class Phases:
     @property
     def is_worthwhile(self) -> bool:
         """Not if nothing is batched, or if an inner loop dwarfs what is."""
+        if self._folds_twice():
+            return False
         nested = sum(code_size(x) for x in self.recurrence.work if x.opcode == "loop")
         return bool(self.sums or sum(map(self._saving, self.batched)) > nested)
+
+    def _folds_twice(self) -> bool:
+        """A block adds the terms of a sum in another order than a step does."""
+        inner = [phase.work for phase in (self.seeds, self.recurrence, self.sinks)]
+        places = Counter(chain(*inner, self.batched - self.recurrence.exports))
+        return any(
+            count > 1 and kind_of(x) is Kind.REDUCTION and is_rounded(x) and x not in self.fixed
+            for x, count in places.items()
+        )
 
     def _state_read_by_each(self) -> dict[Instruction, int]:
         """A bit for each element of the state, and one after those for effects."""
@@ -204,6 +220,9 @@ class Phases:
     def _summed_term(self, sink: int, behind: Container[Instruction]) -> Instruction | None:
         following, parameter = self.following[sink], self.parameters[sink]
         if following.opcode != "add" or parameter not in following.operands:
+            return None
+        dtype = following.shape.dtype
+        if dtype.is_float and not (self.reorders and dtype in (F32, F64)):
             return None
         term = following.operands[following.operands[0] is parameter]
         factors = summed_operands(term) if not is_small(term.shape) else None

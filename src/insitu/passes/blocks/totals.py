@@ -9,7 +9,7 @@ from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import array_shape
 from insitu.passes.blocks.batching import Batch
 
-_LINEAR = ("add", "subtract", "negate", "reshape", "transpose", "slice")
+_MOVES = ("reshape", "transpose", "slice", "negate")
 MAX_DEPTH = 8
 
 
@@ -24,32 +24,63 @@ def _factors(inst: Instruction) -> list[Instruction] | None:
     return [x.operands[0] for x in inst.operands] if is_outer else None
 
 
-def summed_operands(term: Instruction, depth: int = 0) -> list[Instruction] | None:
-    """What `total` reads. None unless the term is made of sums, whose order is already free."""
-    if factors := _factors(term):
-        return factors
-    if term.opcode not in _LINEAR or depth == MAX_DEPTH:
+def _products(term: Instruction, depth: int = 0) -> list[tuple[Instruction, bool]] | None:
+    """The products of one form that a term adds up, each with whether it is subtracted."""
+    if _factors(term):
+        return [(term, False)]
+    if term.opcode not in ("add", "subtract", "negate") or depth == MAX_DEPTH:
         return None
-    parts = [summed_operands(operand, depth + 1) for operand in term.operands]
-    return [x for part in parts for x in part or ()] if all(parts) else None
+    found = []
+    for n, operand in enumerate(term.operands):
+        if not (part := _products(operand, depth + 1)):
+            return None
+        flips = term.opcode == ("negate", "subtract")[n]
+        found += [(x, is_subtracted != flips) for x, is_subtracted in part]
+    return found if all(_form(x) == _form(found[0][0]) for x, _ in found) else None
+
+
+def _form(product: Instruction) -> object:
+    shapes = [x.shape for x in _factors(product) or ()]
+    return shapes, dot_sides(product) if product.opcode == "dot" else _outer_axes(product)
+
+
+def _outer_axes(product: Instruction) -> list[int]:
+    return [axis for x in product.operands for axis in x.attrs["dimensions"]]
+
+
+def summed_operands(term: Instruction) -> list[Instruction] | None:
+    """What `total` reads. None unless the term is made of sums, whose order is already free."""
+    while term.opcode in _MOVES:
+        term = term.operands[0]
+    return [x for product, _ in _products(term) or () for x in _factors(product) or ()] or None
 
 
 def total(batch: Batch, term: Instruction, counted: Instruction) -> Instruction:
-    """The term's sum over the steps for which `counted` is true."""
+    """The term's sum over the steps for which `counted` is true.
+
+    A step's products stay next to each other, so those that cancel do so before the sum has grown.
+    """
     b = batch.b
-    if not (factors := _factors(term)):
-        return b.clone(term, [total(batch, operand, counted) for operand in term.operands])
-    b.origin, operands = term.origin, []
-    for factor in factors:
-        steps = batch.operand(factor, is_last=False)
-        mask = b.broadcast(counted, steps.shape.dims, [0])
-        operands.append(b.select(mask, steps, b.full(steps.shape, 0)))
+    if term.opcode in _MOVES:
+        return b.clone(term, [total(batch, term.operands[0], counted)])
+    products, b.origin = _products(term), term.origin
+    assert products
+    sides: list[list[Instruction]] = [[], []]
+    for product, is_subtracted in products:
+        for side, factor in zip(sides, _factors(product) or (), strict=True):
+            steps = batch.operand(factor, is_last=False)
+            steps = b.op("negate", steps) if is_subtracted and side is sides[0] else steps
+            mask = b.broadcast(counted, steps.shape.dims, [0])
+            steps = b.select(mask, steps, b.full(steps.shape, 0))
+            side.append(b.reshape(steps, (batch.steps, 1, *factor.shape.dims)))
+    first, joined = products[0][0], [b.concatenate(side, 1) for side in sides]
+    operands = [b.reshape(x, (batch.steps * len(products), *x.shape.dims[2:])) for x in joined]
     attrs: dict[str, Any] = {"lhs_contracting_dims": (0,), "rhs_contracting_dims": (0,)}
-    if term.opcode == "multiply":
-        axes = [axis for x in term.operands for axis in x.attrs["dimensions"]]
+    if first.opcode == "multiply":
+        axes = _outer_axes(first)
         product = b.op("dot", *operands, shape=array_shape(term.shape.dtype), **attrs)
         return b.transpose(product, map(axes.index, range(len(axes))))
-    for name, side in zip(("lhs", "rhs"), dot_sides(term), strict=True):
-        attrs[f"{name}_contracting_dims"] = (0, *(axis + 1 for axis in side.contracting))
-        attrs[f"{name}_batch_dims"] = tuple(axis + 1 for axis in side.batch)
-    return b.op("dot", *operands, shape=term.shape, **term.attrs | attrs)
+    for name, each in zip(("lhs", "rhs"), dot_sides(first), strict=True):
+        attrs[f"{name}_contracting_dims"] = (0, *(axis + 1 for axis in each.contracting))
+        attrs[f"{name}_batch_dims"] = tuple(axis + 1 for axis in each.batch)
+    return b.op("dot", *operands, shape=term.shape, **first.attrs | attrs)

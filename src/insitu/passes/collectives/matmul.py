@@ -21,6 +21,7 @@ from insitu.passes.collectives.editing import by_rank, redo, replace_each
 from insitu.passes.collectives.factors import Cut, Factors
 from insitu.passes.collectives.network import Network
 from insitu.passes.collectives.reductions import is_sum
+from insitu.passes.expand.narrow_types import summing_type
 
 MAX_EXCHANGE_WINDOWS = 8
 
@@ -122,7 +123,8 @@ class _Plan:
             given = [place, self.collective.operands[0], self.dot.operands[1 - self.side]]
             first = given[1] if self.is_ring else self.exchange_window(b, given[1], b.index(0))
             state = self.repeat(b, [first], given, self.receive_and_multiply, 0, self.windows - 1)
-            return self.absorb(b, state, given, b.index(self.windows - 1))
+            result = self.absorb(b, state, given, b.index(self.windows - 1))
+            return b.convert(result, self.dot.shape.dtype)
         given = [place, *self.dot.operands]
         state = [self.partial_product(b, given, b.index(0))]
         state = self.repeat(b, state, given, self.send_and_multiply, 1, self.windows)
@@ -168,9 +170,12 @@ class _Plan:
             self.factors.merge(b, window),
             self.cut_operand(b, other, 1 - self.side, number),
         ]
-        product = redo(b, self.dot, operands[:: -1 if self.side else 1])
-        if self.axes[2] is None:
+        operands = operands[:: -1 if self.side else 1]
+        if self.axes[2] is None:  # The windows' sums are rounded to a narrow type only once.
+            wide = self.dot.shape.with_dtype(summing_type(self.dot.shape.dtype))
+            product = b.op("dot", *operands, shape=wide, **self.dot.attrs)
             return b.op("add", so_far[0], product) if so_far else product
+        product = redo(b, self.dot, operands)
         result = so_far[0] if so_far else b.op("undefined", shape=self.dot.shape)
         return self.dot_cut.put(b, result, product, self.axes[2], number)
 

@@ -12,7 +12,8 @@ from insitu.analysis.access import keeps_position
 from insitu.hlo import Builder, Instruction
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import dot_sides
-from insitu.hlo.shape import PRED, Array, Dims
+from insitu.hlo.ops import CONTRACTION
+from insitu.hlo.shape import F32, F64, PRED, Array, Dims
 from insitu.passes.patterns import is_scalar_code, map_scalars
 
 MAX_SHORT_AXIS, MAX_PLANES, MIN_LONG_AXIS = 7, 16, 16
@@ -112,6 +113,12 @@ def compute(b: Builder, inst: Instruction, rank: int, planes_of: PlanesOf) -> Ar
     return each(lambda *planes: b.op(opcode, *planes, shape=shape, **inst.attrs), *given)
 
 
+def _plus(b: Builder, total: Instruction, product: Instruction) -> Instruction:
+    if product.shape.dtype in (F32, F64):
+        return b.op("multiply-add", *product.operands, total)
+    return b.op("add", total, product)
+
+
 def _reduce(b: Builder, inst: Instruction, planes_of: PlanesOf) -> Array:
     (x, initial), axes, combine = inst.operands, inst.attrs["dimensions"], inst.attrs["to_apply"]
     rank = long_rank(x.shape.dims) or 0
@@ -120,8 +127,13 @@ def _reduce(b: Builder, inst: Instruction, planes_of: PlanesOf) -> Array:
     terms = planes.reshape(-1, *planes.shape[len(short) :])
     along, start = tuple(axis for axis in axes if axis < rank), joined(b, planes_of(initial, 0))
 
+    def combined(earlier: Instruction, term: Instruction) -> Instruction:
+        if CONTRACTION not in combine.root.attrs:
+            return map_scalars(b, combine, [earlier, term])[0]
+        return _plus(b, earlier, term) if CONTRACTION in term.attrs else b.op("add", earlier, term)
+
     def total(*parts: Instruction) -> Instruction:
-        folded = reduce(lambda p, q: map_scalars(b, combine, [p, q])[0], parts)
+        folded = reduce(combined, parts)
         return b.op("reduce", folded, start, dimensions=along, to_apply=combine)
 
     return each(total, *(terms[n, ...] for n in range(len(terms))))
@@ -141,5 +153,5 @@ def _dot(b: Builder, inst: Instruction, rank: int, planes_of: PlanesOf) -> Array
     xs = factors(x, rank, left.contracting, left.batch, left.free, ())
     ys = factors(y, shared, right.contracting, right.batch, (), right.free)
     products = each(partial(b.op, "multiply"), xs, ys)
-    total: Array = reduce(partial(each, partial(b.op, "add")), products)
+    total: Array = reduce(partial(each, partial(_plus, b)), products)
     return total.reshape(inst.shape.dims[rank:])

@@ -7,6 +7,7 @@ from insitu.passes.expand import (
     callouts,
     composites,
     cumulative,
+    finite,
     gamma,
     linear_algebra,
     narrow_types,
@@ -20,6 +21,7 @@ from insitu.passes.expand import (
 from insitu.passes.rewrite import merge_rules, rewrite
 
 RULES = merge_rules(
+    finite.RULES,
     scalar_functions.RULES,
     narrow_types.RULES,
     annotations.RULES,

@@ -156,7 +156,7 @@ class _Splitter:
         if opcode == "iota":
             shape = _part_shapes([inst.shape])[0]
             return [b.iota(shape, inst.attrs["iota_dimension"]), b.full(shape, 0)]
-        if opcode in ("select", "undefined") or kind_of(inst) in _COPYING:
+        if opcode in ("select", "undefined", "opt-barrier") or kind_of(inst) in _COPYING:
             return self.each_part(inst)
         if opcode in PRODUCTS:
             return self.product(inst)

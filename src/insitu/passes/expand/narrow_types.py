@@ -13,30 +13,30 @@ from insitu.hlo.shape import F32, S32
 from insitu.passes.rewrite import Rewriter, Rules
 
 
-def _wide(dtype: DType) -> DType:
+def summing_type(dtype: DType) -> DType:
     if dtype.is_float and dtype.bits < 32:
         return F32
     return S32 if dtype.is_integer and dtype.bits < 8 else dtype
 
 
 def _widened(b: Builder, inst: Instruction, **attrs: Computation) -> Instruction:
-    operands = [b.convert(x, _wide(x.shape.dtype)) for x in inst.operands]
-    shape = inst.shape.with_dtype(_wide(inst.shape.dtype))
+    operands = [b.convert(x, summing_type(x.shape.dtype)) for x in inst.operands]
+    shape = inst.shape.with_dtype(summing_type(inst.shape.dtype))
     result = b.op(inst.opcode, *operands, shape=shape, **inst.attrs | attrs)
     return b.convert(result, inst.shape.dtype)
 
 
 def widen_arithmetic(b: Rewriter, inst: Instruction) -> Instruction | None:
-    return None if _wide(inst.shape.dtype) is inst.shape.dtype else _widened(b, inst)
+    return None if summing_type(inst.shape.dtype) is inst.shape.dtype else _widened(b, inst)
 
 
 def widen_reduction(b: Rewriter, inst: Instruction) -> Instruction | None:
     """A long sum would stall in a narrow accumulator, and rounding each step is slow."""
     dtype, combine = inst.shape.dtype, inst.attrs["to_apply"]
     opcode = plain_opcode(combine)
-    if _wide(dtype) is dtype or opcode not in ("add", "multiply", "maximum", "minimum"):
+    if summing_type(dtype) is dtype or opcode not in ("add", "multiply", "maximum", "minimum"):
         return None
-    scalar = inst.shape.with_dims(()).with_dtype(_wide(dtype))
+    scalar = inst.shape.with_dims(()).with_dtype(summing_type(dtype))
     wide = build([scalar, scalar], lambda inner, xs: inner.op(opcode, *xs), opcode, b.origin)
     return _widened(b, inst, to_apply=wide)
 
@@ -46,7 +46,7 @@ def widen_indices(b: Rewriter, inst: Instruction) -> Instruction | None:
     first = {"dynamic-slice": 1, "dynamic-update-slice": 2}.get(inst.opcode)
     operands = list(inst.operands)
     for n in range(first, count) if first else [count // 2]:
-        operands[n] = b.convert(operands[n], _wide(operands[n].shape.dtype))
+        operands[n] = b.convert(operands[n], summing_type(operands[n].shape.dtype))
     return None if operands == inst.operands else b.clone(inst, operands)
 
 

@@ -17,7 +17,7 @@ from insitu.analysis.access import keeps_position
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.hlo import Builder, Computation, Instruction
 from insitu.hlo.builder import with_own_bodies
-from insitu.hlo.ir import Origin
+from insitu.hlo.ir import Origin, in_order
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import Dims, tuple_shape
 from insitu.passes.rewrite import value_key
@@ -179,16 +179,9 @@ class Editor(Builder):
         if not self._is_unordered:
             return
         computation = self.computation
-        order = dict.fromkeys(computation.parameters)
-        for top in (*self.live(), computation.root):
-            stack = [top]
-            while stack:
-                if missing := [x for x in self._needs(stack[-1]) if x not in order]:
-                    stack += reversed(missing)
-                else:
-                    order[stack.pop()] = None
-        order[computation.root] = order.pop(computation.root)
-        computation.instructions, self._is_unordered = list(order), False
+        order = in_order([*computation.parameters, *self.live(), computation.root], self._needs)
+        order.remove(computation.root)
+        computation.instructions, self._is_unordered = [*order, computation.root], False
         self.__dict__.pop("position", None)
 
     def choose(
@@ -257,14 +250,22 @@ class Editor(Builder):
         loop.shape = body.root.shape = tuple_shape([*loop.shape.elements, first.shape])
         return number
 
+    def log(
+        self, loop: Instruction, trips: int, values: Iterable[Instruction]
+    ) -> dict[Instruction, Instruction]:
+        """Make a loop stack some values of its body, with a row for each step."""
+        body, counter = loop.attrs["body"], self.add_state(loop, self.index(0))
+        blank = {x: self.full(x.shape.with_dims((trips, *x.shape.dims)), 0) for x in values}
+        numbers = {x: self.add_state(loop, stack) for x, stack in blank.items()}
+        inner, row = Editor(body, origin=self.origin), body.parameters[counter]
+        inner.set_operand(body.root, counter, inner.op("add", row, inner.index(1)))
+        for x, number in numbers.items():
+            inner.set_operand(body.root, number, inner.with_row(body.parameters[number], row, x))
+        inner.finish_edits()
+        return {x: self.element(loop, number) for x, number in numbers.items()}
+
     def element(self, control: Instruction, index: int) -> Instruction:
         return self.op("get-tuple-element", control, index=index)
-
-    def row(self, stack: Instruction, at: Instruction) -> Instruction:
-        dims = stack.shape.dims[1:]
-        return self.reshape(
-            self.dynamic_slice(stack, [at, *[self.index(0)] * len(dims)], (1, *dims)), dims
-        )
 
     def with_row(self, stack: Instruction, at: Instruction, x: Instruction) -> Instruction:
         starts = [at, *[self.index(0)] * x.shape.rank]

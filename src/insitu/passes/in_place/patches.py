@@ -14,6 +14,7 @@ from insitu.passes.in_place.places import all_of
 from insitu.passes.in_place.reading import Reader
 from insitu.passes.in_place.sparse import outline_of
 from insitu.passes.in_place.sums import add_sparse_terms
+from insitu.passes.in_place.terms import TermFinder
 
 _COMBINERS = (
     *("select", "add", "subtract", "multiply", "divide", "power"),
@@ -28,8 +29,8 @@ def patch_in_place(b: Editor) -> None:
             continue
         new = guard_updates(b, inst) if inst.opcode == "select" else None
         if not new and (found := add_sparse_terms(b, inst)):
-            new = _provided(b, inst, *found)
-        if not new and inst in kept:
+            new = _provided(b, inst, found[0], found[1].provisos, found[1].code)
+        if not new and inst in kept and not TermFinder(b).of(inst):
             new = _patch(b, inst, dense)
         if new:
             b.replace(inst, new)

@@ -12,6 +12,7 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from insitu.analysis.combiners import is_rounded
 from insitu.analysis.cuts import sink_side
 from insitu.analysis.loops import has_bodies, state_size, step_of
 from insitu.analysis.registers import is_small
@@ -26,9 +27,6 @@ MAX_DEPTH = 12
 MAX_CANDIDATES = 800
 OPERATIONS_PER_STORE = 4  # that take as long as storing a value and loading it much later
 STACK_OVERHEAD = 4  # bytes a step, so that of equal choices the one with fewer stacks wins
-
-# Rounding may differ when a value is computed again, and these would make a jump of that.
-_DISCONTINUOUS = ("compare", "floor", "ceil", "sign", "remainder", "is-finite", "bitcast-convert")
 
 
 def stack_less(b: Editor) -> None:
@@ -68,13 +66,9 @@ def _work(inst: Instruction) -> float:
         return 0
     if inst.shape.is_tuple or not inst.operands:
         return math.inf
-    if inst.operands[0].shape.dtype.is_float and not inst.shape.dtype.is_float:
-        return math.inf
-    if inst.shape.dtype.is_float and (opcode in _DISCONTINUOUS or opcode.startswith("round")):
-        return math.inf
     if is_update(inst):
         return written_size(inst) * inst.shape.dtype.bytes
-    if opcode == "reduce" and is_small(inst.operands[0].shape):
+    if opcode == "reduce" and is_small(inst.operands[0].shape) and not is_rounded(inst):
         return 2 * inst.operands[0].shape.bytes / OPERATIONS_PER_STORE
     if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) or opcode == "dynamic-slice":
         return inst.shape.bytes * OPS[opcode].cost / OPERATIONS_PER_STORE

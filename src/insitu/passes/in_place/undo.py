@@ -105,19 +105,11 @@ def _undo_loop(
 def _keep_logs(b: Editor, result: Instruction, trips: int) -> tuple[list[Place], list[Instruction]]:
     """Make the loop stack each update's starts and old elements. The latest update's come first."""
     loop = result.operands[0]
-    body, scout = loop.attrs["body"], Editor(loop.attrs["body"])
+    scout = Editor(loop.attrs["body"])
     writes = [_inverse(scout, update) for update in _updates_in(result)]
     entries = [x for write in writes for x in (*filter(None, write.place.starts), write.values)]
-    counter = b.add_state(loop, b.index(0))
-    blank = (b.full(x.shape.with_dims((trips, *x.shape.dims)), 0) for x in entries)
-    numbers = [b.add_state(loop, log) for log in blank]
-    inner, row = Editor(body), body.parameters[counter]
-    inner.origin = result.origin
-    inner.set_operand(body.root, counter, inner.op("add", row, inner.index(1)))
-    for number, x in zip(numbers, entries, strict=True):
-        inner.set_operand(body.root, number, inner.with_row(body.parameters[number], row, x))
-    inner.finish_edits()
-    return [write.place for write in writes], [b.element(loop, number) for number in numbers]
+    logs = b.log(loop, trips, entries)
+    return [write.place for write in writes], [logs[x] for x in entries]
 
 
 def _logged_write(place: Place, entries: Iterator[Instruction]) -> Write:

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from insitu.analysis.access import keeps_position
 from insitu.analysis.combiners import neutral_number, right_neutral_number
 from insitu.hlo import OPS, Instruction, Kind
 from insitu.hlo.shape import PRED
 from insitu.passes.patterns import splat_value
 from insitu.passes.rewrite import Rewriter, Rules, merge_rules
-
-MAX_EXPANDED_EXPONENT = 4
 
 
 def constant_last(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -77,35 +73,6 @@ def merge_offsets(b: Rewriter, inst: Instruction) -> Instruction | None:
     if x.opcode == "add" and splat_value(x.operands[1]) is not None:
         return b.op("add", x.operands[0], b.op("add", x.operands[1], y))
     return None
-
-
-def constant_reciprocal(b: Rewriter, inst: Instruction) -> Instruction | None:
-    """As in XLA, so that the two round alike."""
-    x, value = inst.operands[0], splat_value(inst.operands[1])
-    if inst.shape.dtype.name not in ("f32", "f64") or value is None:
-        return None
-    is_ordinary = 2**-100 < abs(value) < 2**100
-    return b.op("multiply", x, b.full(x.shape, 1 / value)) if is_ordinary else None
-
-
-def small_power(b: Rewriter, inst: Instruction) -> Instruction | None:
-    """A small whole or half exponent becomes products and a square root."""
-    x, exponent = inst.operands[0], splat_value(inst.operands[1])
-    if inst.shape.dtype.name not in ("f32", "f64") or exponent is None:
-        return None
-    if not 0 < abs(exponent) <= MAX_EXPANDED_EXPONENT or exponent % 0.5:
-        return None
-    whole, factors = int(abs(exponent)), []
-    if exponent % 1:
-        # Unlike a square root, a power of -0 or of -inf is that of its magnitude.
-        is_infinite = b.compare("EQ", x, b.full(x.shape, -math.inf))
-        factors.append(b.op("abs", b.op("sqrt", b.select(is_infinite, b.op("abs", x), x))))
-        x = b.op("abs", x)
-    factors += [x] * whole
-    result = factors[0]
-    for factor in factors[1:]:
-        result = b.op("multiply", result, factor)
-    return result if exponent > 0 else b.op("divide", b.full(x.shape, 1), result)
 
 
 def settled_select(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -179,8 +146,6 @@ RULES: Rules = merge_rules(
     {
         "add": [merge_offsets, shares_of_a_select],
         "subtract": [merge_offsets],
-        "divide": [constant_reciprocal],
-        "power": [small_power],
         "maximum": [redundant_bound],
         "minimum": [redundant_bound],
         "select": [settled_select, repeated_select],

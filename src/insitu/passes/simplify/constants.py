@@ -7,6 +7,7 @@ import numpy as np
 from insitu import reference
 from insitu.analysis.registers import is_small
 from insitu.hlo import OPS, Instruction, Kind
+from insitu.hlo.ops import CONTRACTION, FUNCTION_COST
 from insitu.hlo.shape import Array
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -22,6 +23,12 @@ def known_value(inst: Instruction) -> Array | None:
         value: Array = reference.evaluate(inst, [operand.literal for operand in inst.operands])
         return value
     return None
+
+
+def fold_exact(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """What gives the same bits here as in a kernel, which may compute it too."""
+    is_function = inst.shape.dtype.is_float and OPS[inst.opcode].cost >= FUNCTION_COST
+    return None if is_function or CONTRACTION in inst.attrs else fold(b, inst)
 
 
 def fold(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -78,8 +85,9 @@ _KNOWABLE = ("constant", "broadcast", "iota")
 _WORK = [name for name, op in OPS.items() if op.arrays_only and not op.effect]
 
 RULES: Rules = {
-    **{name: [drop_empty, fold] for name in [*_WORK, "select"] if name != "undefined"},
+    **{name: [drop_empty, fold_exact] for name in [*_WORK, "select"] if name != "undefined"},
     "broadcast": [drop_empty],
     "iota": [drop_empty, small_iota],
     "constant": [splat_constant],
 }
+FUNCTIONS: Rules = {name: [fold] for name in _WORK if OPS[name].cost >= FUNCTION_COST}

@@ -10,6 +10,7 @@ from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims
+from insitu.passes.contraction import sum_of_products
 from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -58,7 +59,7 @@ def dot_with_vectors(b: Rewriter, inst: Instruction) -> Instruction | None:
     axes = sorted(pairs)
     ordered = b.transpose(y, [*map(pairs.__getitem__, axes), *other.free])
     spread = b.broadcast(b.reshape(ordered, (x.shape.dims[n] for n in axes)), x.shape.dims, axes)
-    total = b.reduce("add", b.op("multiply", x, spread), sorted(side.contracting), 0)
+    total = sum_of_products(b, x, spread, sorted(side.contracting))
     kept = side.batch + side.free
     return b.reshape(b.transpose(total, map(sorted(kept).index, kept)), inst.shape.dims)
 

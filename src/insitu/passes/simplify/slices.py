@@ -106,8 +106,6 @@ def known_slice(b: Rewriter, inst: Instruction) -> Instruction | None:
     if len(known) == len(starts):
         ranges = (Range(start, start + size) for start, size in zip(known, sizes, strict=True))
         return b.op("slice", x, slice=tuple(ranges))
-    if _is_generated(x, MAX_GENERATING_DEPTH) and inst.shape.size == 1 and x.opcode != "broadcast":
-        return _generated_element(b, x, given, sizes)
     if x.opcode == "broadcast":
         axes = x.attrs["dimensions"]
         part = b.dynamic_slice(x.operands[0], [given[a] for a in axes], (sizes[a] for a in axes))
@@ -123,9 +121,10 @@ def _is_generated(x: Instruction, depth: int) -> bool:
     return is_cheap and depth > 0 and all(_is_generated(o, depth - 1) for o in x.operands)
 
 
-def _generated_element(
-    b: Rewriter, x: Instruction, starts: list[Instruction], sizes: Dims
-) -> Instruction:
+def generated_element(b: Rewriter, inst: Instruction) -> Instruction | None:
+    (x, *starts), sizes = inst.operands, inst.shape.dims
+    if inst.shape.size != 1 or not _is_generated(x, MAX_GENERATING_DEPTH):
+        return None
     if x.opcode != "iota":
         parts = [b.dynamic_slice(operand, starts, sizes) for operand in x.operands]
         return b.op(x.opcode, *parts, shape=x.shape.with_dims(sizes), **x.attrs)
@@ -182,3 +181,4 @@ RULES: Rules = {
     "dynamic-slice": [slice_just_written, known_slice],
     "dynamic-update-slice": [trivial_update, small_update_as_select],
 }
+RECOMPUTING: Rules = {"dynamic-slice": [generated_element]}
