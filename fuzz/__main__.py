@@ -19,6 +19,7 @@ from fuzz.trial import (
     expected_results,
     fault_of,
     jax_program,
+    rounding_program,
 )
 from insitu.errors import Error
 
@@ -60,7 +61,7 @@ def _shrunk(seed, options):
         except CrashError:
             return None
         try:
-            return expected and isolated(
+            return expected is not None and isolated(
                 fault_of, hlo, expected, seed, options.backend, cpu_seconds=5
             )
         except CrashError as crash:
@@ -92,6 +93,13 @@ def _options():
         const=jax_program,
         default=exact_program,
         help="trace random JAX functions, with gradients and vmap",
+    )
+    parser.add_argument(
+        "--numerical",
+        dest="program",
+        action="store_const",
+        const=rounding_program,
+        help="floats that round, judged by their error against float64",
     )
     parser.add_argument("--shrink", type=int, metavar="SEED", help="print its program, reduced")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run this HLO, with --seed")

@@ -10,6 +10,8 @@ from unittest import mock
 import numpy as np
 
 from fuzz.hostile import HostileBackend, fenced, fenced_arena
+from fuzz.judge import judge
+from fuzz.numerical import hard_values, is_numerical, numerical_program
 from fuzz.programs import random_program
 from insitu.analysis.loops import has_bodies
 from insitu.cpu import launch, loops, recorder, sweeps, transposes
@@ -47,6 +49,10 @@ def some_cpu(rng):
 def arguments_for(module, seed):
     """Small integers, some of which are bad indices. Some seeds add an infinity or a NaN."""
     rng = np.random.default_rng(seed)
+    if is_numerical(module):
+        return [
+            hard_values(p.name.partition(".")[0], p.shape, rng) for p in module.entry.parameters
+        ]
     arguments = [
         np.asarray(rng.integers(-3, 9, shape.dims)).astype(shape.dtype.numpy)
         for shape in module.argument_shapes
@@ -67,8 +73,10 @@ def is_traced(module):
 def _refusing_inexact_floats():
     evaluate = interpreter.evaluate
 
-    def watched(inst, *rest):
-        result = evaluate(inst, *rest)
+    def watched(inst, operands):
+        result = evaluate(inst, operands)
+        if inst.opcode in ("multiply", "dot") and _may_mask_a_nan(*operands):
+            raise InexactError(inst.name)
         if inst.shape.dtype.is_float and inst.shape.size and inst.opcode in _GROWING:
             if float(np.abs(result).max(initial=0, where=np.isfinite(result))) > EXACT_UP_TO:
                 raise InexactError(inst.name)
@@ -81,8 +89,18 @@ def _refusing_inexact_floats():
 _GROWING = {"add", "subtract", "multiply", "dot", "convolution", "convert"}
 
 
+def _may_mask_a_nan(x, y):
+    """A product with a converted predicate is a select, which the interpreter cannot see."""
+    pairs = ((x, y), (y, x)) if x.dtype.kind == y.dtype.kind == "f" else ()
+    return any(
+        not np.isfinite(other).all() and np.isin(mask, (0, 1)).all() for mask, other in pairs
+    )
+
+
 def expected_results(hlo, seed):
-    module = parse(hlo)
+    """Nothing is expected of a numerical program in advance."""
+    if is_numerical(module := parse(hlo)):
+        return ()
     with _refusing_inexact_floats():
         return interpret(module, *arguments_for(module, seed))
 
@@ -103,24 +121,35 @@ def jax_program(seed):
     return hlo, interpret(module, *arguments_for(module, seed))
 
 
+def rounding_program(seed):
+    """As `exact_program`, but with floats that round."""
+    return numerical_program(seed), ()
+
+
 def check_program(hlo, expected, seed, make_backend=some_cpu):
     """Raises if the compiled program is wrong. The seed picks the arguments and the conditions."""
     rng, module = Random(seed), parse(hlo)
     arguments = arguments_for(module, seed)
     tolerance = TRACED_TOLERANCE if is_traced(module) else 0
     backend = HostileBackend(make_backend(rng), rng)
+    if is_strict := is_numerical(module) and rng.random() < 0.15:
+        module.attrs["rounding"] = "strict"
     with ExitStack() as patches:
         for owner, thresholds in LOW_THRESHOLDS.items():
             if rng.random() < 1 / 3:
                 patches.enter_context(mock.patch.multiple(owner, **thresholds))
-        executable = Executable(module, backend, _check_pass)
+        is_watched = not is_numerical(module) or rng.random() < 0.2  # It is a third of the time.
+        executable = Executable(module, backend, _check_pass if is_watched else None)
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
     given = [fenced(argument) for argument in arguments]
     with fenced_arena(executable.program.arena.size):
         results = executable(*given)
-    for number, (got, want) in enumerate(zip(results, expected, strict=True)):
-        _compare(f"wrong result: output {number}", np.asarray(got), want, tolerance)
+    if is_numerical(module):
+        _require(judge(parse(hlo), arguments, results, is_strict))
+    else:
+        for number, (got, want) in enumerate(zip(results, expected, strict=True)):
+            _compare(f"wrong result: output {number}", np.asarray(got), want, tolerance)
     for number in set(range(len(given))) - executable.aliases.keys():
         _compare(f"changed argument: number {number}", given[number], arguments[number])
 
@@ -131,6 +160,11 @@ def _check_pass(name, module):
     bodies = [body for inst in controls for body in inst.called]
     if name not in BEFORE_OWN_BODIES and len(set(bodies)) < len(bodies):
         raise AssertionError(f"{name} left a body that two loops or branches share")
+
+
+def _require(fault):
+    if fault:
+        raise AssertionError(fault)
 
 
 def _compare(what, got, want, tolerance=0):
@@ -152,7 +186,7 @@ def fault_of(hlo, expected, seed, make_backend):
         check_program(hlo, expected, seed, make_backend)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        if frame.name == _compare.__name__:
+        if frame.name in (_compare.__name__, _require.__name__):
             return str(error)
         return f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name}: {error}"
     return None

@@ -5,9 +5,10 @@ import pytest
 from fuzz.planning import without_code
 from fuzz.programs import random_program
 from fuzz.shrink import shrink
-from fuzz.trial import check_program, exact_program, expected_results, jax_program
+from fuzz.trial import check_program, exact_program, expected_results, jax_program, rounding_program
 from insitu.codegen import region
 from insitu.hlo import parse
+from insitu.passes.expand import finite
 
 REGRESSIONS = sorted((Path(__file__).parent / "regressions").glob("*.hlo"))
 
@@ -20,6 +21,18 @@ def test_random_program(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_jax_function(seed):
     check_program(*jax_program(seed), seed)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_program_that_rounds(seed):
+    check_program(*rounding_program(seed), seed)
+
+
+def test_a_planted_fault_in_rounding_is_found(monkeypatch):
+    monkeypatch.setattr(finite, "_predicate_behind", lambda *_: None)
+    with pytest.raises(AssertionError, match="inaccurate result"):
+        for seed in range(100):
+            check_program(*rounding_program(seed), seed)
 
 
 @pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
