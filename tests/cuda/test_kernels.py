@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from on_device import check, commands_of, floats, integers, kernel_verbs
+from on_device import check, commands_of, compile_for, cpu_hlo, floats, integers, kernel_verbs
+from support import assert_same
 
-from insitu.cuda import blocks, fusions, reductions, sorting
+from insitu.cuda import blocks, fusions, kernels, reductions, sorting
 from insitu.cuda import commands as c
 
 
@@ -157,6 +158,9 @@ def test_gather_clamps_its_indices(device, either_way):
         ("add", np.float32),
         ("add", np.int16),
         ("add", np.int8),
+        ("max", np.uint8),
+        ("max", jnp.int4),
+        ("max", jnp.float8_e4m3fn),
         ("max", np.int32),
         ("min", np.float64),
         ("multiply", np.int64),
@@ -168,10 +172,50 @@ def test_scatter_with_colliding_and_wild_indices(device, method, dtype, count):
     check(device, lambda x, at, u: getattr(x.at[at], method)(u), x, integers(14, count), updates)
 
 
-def test_many_overwrites_are_applied_at_once(device):
-    order = np.random.default_rng(0).permutation(1100)
-    executable = check(device, lambda x, at: x.at[at].set(x * 2), floats(1100), order)
+@pytest.mark.parametrize(
+    ("method", "dtype"),
+    [("set", "f4"), ("set", "?"), ("set", "u1"), ("max", "?"), ("min", "?"), ("add", "i1")],
+)
+def test_many_updates_are_applied_at_once(device, method, dtype):
+    def fn(x, at, updates):
+        return getattr(x.at[at], method)(updates)
+
+    order = np.random.default_rng(0).permutation(1101)
+    x, updates = integers(2, 1101, dtype=dtype), integers(3, 1101, dtype=dtype)
+    launches = commands_of(check(device, fn, x, order, updates), c.Launch)
+    assert max(launch.grid[0] * launch.block[0] for launch in launches) >= 512
+
+
+def test_kernel_of_thousands_of_arrays_keeps_to_the_limit_on_parameters():
+    names = [f"x{n}" for n in range(2100)]
+    lines = [
+        f"{x} = s32[] parameter({n})  {x}.y = s32[] negate({x})\n" for n, x in enumerate(names)
+    ]
+    shape, results = ", ".join(["s32[]"] * len(names)), ", ".join(f"{x}.y" for x in names)
+    hlo = f"ENTRY e {{ {''.join(lines)}  ROOT t = ({shape}) tuple({results}) }}"
+    launches = commands_of(compile_for(None, hlo), c.Launch)
+    assert max(8 * len(launch.arguments) for launch in launches) == 32_760
+
+
+def test_addresses_and_handles_beyond_that_limit_come_from_a_table(device, either_way, monkeypatch):
+    def fn(steps, *arrays):
+        return lax.fori_loop(0, steps, lambda _, xs: (sum(xs), *xs[:-1]), arrays)
+
+    monkeypatch.setattr(kernels, "MAX_PARAMETERS", 2)
+    arrays = [floats(100, seed=n) for n in range(4)]
+    executable = check(device, fn, np.int32(3), *arrays)
+    assert {len(launch.arguments) for launch in commands_of(executable, c.Launch)} <= {1, 2}
+    assert_same(executable(np.int32(1), *arrays), [sum(arrays), *arrays[:-1]])
+
+
+@pytest.mark.parametrize("term", [0, 2.0**-149, 2.0**-125, -(2.0**-102), 2.0**-101, 1])
+def test_colliding_sums_keep_subnormals(device, term):
+    x = np.float32([2.0**-149, 2.0**-126 - 2.0**-149, -(2.0**-127), 2.0**-102 + 2.0**-125] * 50)
+    at, updates = np.arange(200)[::-1].copy(), np.full(200, term, np.float32)
+    hlo = cpu_hlo(lambda x, at, u: x.at[at].add(u), x, at, updates)
+    executable = compile_for(device, hlo)
     assert "atom" in executable.commands.recording.ptx
+    np.testing.assert_array_equal(executable(x, at, updates)[0], x + updates)
 
 
 @pytest.mark.parametrize(("dims", "axis"), [((3, 30), 1), ((150,), 0), ((45, 3), 0)])

@@ -9,7 +9,7 @@ from jax import lax
 from on_device import AssemblingBackend, check, integers
 
 from fuzz.trial import check_program, exact_program
-from insitu.cuda import blocks, fusions, placement, recorder, reductions, sorting
+from insitu.cuda import blocks, fusions, kernels, placement, recorder, reductions, sorting
 from insitu.cuda.libraries import dots
 
 # Small programs reach the paths of large ones if the thresholds are low.
@@ -27,6 +27,7 @@ THRESHOLDS = [
     (dots, "MIN_MULTIPLY_ADDS", [0, dots.MIN_MULTIPLY_ADDS]),
     (dots, "MIN_MULTIPLY_ADDS_EACH", [0]),
     (placement, "MIN_SWITCHED_BYTES", [1, placement.MIN_SWITCHED_BYTES]),
+    (kernels, "MAX_PARAMETERS", [3, kernels.MAX_PARAMETERS]),
 ]
 
 

@@ -206,3 +206,11 @@ def test_blocks_that_add_without_atomics_race(simulated):
 def test_faults_are_caught(simulated, body, fault):
     with pytest.raises(DeviceFault, match=fault):
         per_thread(simulated, body, 64)
+
+
+def test_module_with_too_many_parameters_is_refused(driver):
+    ptx = ".version 8.3\n.target sm_80\n.address_size 64\n.visible .entry k({}) {{ ret; }}"
+    parameters, raw = [f".param .u64 p{n}" for n in range(4096)], RawDriver(driver)
+    raw.load(ptx.format(", ".join(parameters[1:])))
+    with pytest.raises(RuntimeError, match="INVALID_PTX"):
+        raw.load(ptx.format(", ".join(parameters)))

@@ -61,7 +61,9 @@ def has_loop(step: Thunk) -> bool:
     )
 
 
-def block_kernel(kernels: Kernels, steps: list[Thunk], users: Users, is_repeated: bool) -> Launch:
+def block_kernel(
+    kernels: Kernels, steps: list[Thunk], users: Users, is_repeated: bool
+) -> list[Launch]:
     """`users` has the steps, in the whole program, that use each buffer."""
     staging = _choose_staging(kernels, steps, users, is_repeated)
     tasks = [each for each in walk(steps) if isinstance(each, Task)]

@@ -13,11 +13,12 @@ from insitu.cuda.layout import Layout, Place
 from insitu.cuda.ptx import TARGET
 from insitu.cuda.tasks import BLOCK, Task
 from insitu.cuda.threads import WARP, KernelFunction, Team, round_up
-from insitu.hlo.shape import U64
-from insitu.memory.buffers import Buffer, Space
+from insitu.hlo.shape import U64, DType
+from insitu.memory.buffers import POINTER_BYTES, Buffer, Space
 from insitu.runtime.thunks import Thunk
 
 MANY_THREADS = 1 << 15  # Fewer go in smaller blocks, to reach more multiprocessors.
+MAX_PARAMETERS = 32_764 // POINTER_BYTES
 
 
 class Kernels:
@@ -33,7 +34,7 @@ class Kernels:
             self._names[text] = self.unit.define(f, f"k{len(self._names)}", "ptx_kernel")
         return self._names[text]
 
-    def across_grid(self, task: Task) -> Launch:
+    def across_grid(self, task: Task) -> list[Launch]:
         """A kernel with a thread for each that the task can keep busy."""
         blocks, block = grid_for(task)
         writer = KernelWriter(self, [task], blocks, block)
@@ -56,7 +57,8 @@ class KernelWriter:
     """One kernel. It gains a parameter for each address or handle that its code asks for.
 
     A lone task takes each buffer's address, so that tasks on different buffers can share code.
-    Others take each allocation's, because they may use more buffers than parameters are allowed.
+    Others take each allocation's, which are fewer. What does not fit among the parameters is in a
+    table, which other kernels fill first.
     """
 
     def __init__(self, kernels: Kernels, steps: Sequence[Thunk], blocks: int, block: int) -> None:
@@ -66,13 +68,23 @@ class KernelWriter:
         self.resources = {resource for step in steps for resource in step.resource_uses()}
         self.is_lone = len(steps) == 1 and isinstance(steps[0], Task)
         self.arguments: dict[Place | Handle, Value] = {}
+        self._table: Value | None = None
+        self._in_table: dict[Place | Handle, int] = {}
+
+    def argument(self, key: Place | Handle, dtype: DType, is_read_only: bool = False) -> Value:
+        if key not in self.arguments and len(self.arguments) < MAX_PARAMETERS - 1:
+            self.arguments[key] = self.f.parameter(dtype, is_read_only)
+        if key in self.arguments:
+            return self.arguments[key]
+        self._table = self._table or self.f.parameter(POINTER, is_read_only=True)
+        number = self._in_table.setdefault(key, len(self._in_table))
+        return self.f.load(self._table.offset(number, POINTER), dtype, fixed=True)
 
     def home(self, buffer: Buffer) -> Value:
         place = self.layout.place(buffer)
         key = place if self.is_lone else place._replace(offset=0)
-        if key not in self.arguments:
-            self.arguments[key] = self.f.parameter(POINTER, self._is_read_only(buffer))
-        return self.arguments[key].offset(place.offset - key.offset)
+        start = self.arguments.get(key) or self.argument(key, POINTER, self._is_read_only(buffer))
+        return start.offset(place.offset - key.offset)
 
     def _is_read_only(self, buffer: Buffer) -> bool:
         if buffer.space in (Space.ARGUMENT, Space.CONSTANT):
@@ -81,24 +93,31 @@ class KernelWriter:
         return self.is_lone and not any(self.layout.overlap(buffer, other) for other in written)
 
     def handle(self, handle: Handle) -> Value:
-        if handle not in self.arguments:
-            self.arguments[handle] = self.f.parameter(U64)
-        return self.arguments[handle]
+        return self.argument(handle, U64)
 
     def team(self, rank: Affine, size: int, moved: Mapping[Buffer, Value] = {}) -> Team:
         """`moved` has the buffers that are somewhere other than their homes."""
         addresses = Addresses(self.f, lambda buffer: moved.get(buffer) or self.home(buffer))
         return Team(self.f, addresses, self.handle, rank, size)
 
-    def finish(self, name: str) -> Launch:
-        f = self.f
-        return Launch(
-            name,
-            self.kernels.define(f),
-            (f.blocks, 1, 1),
-            (f.block, 1, 1),
-            f.shared_bytes,
-            list(self.arguments),
-            uses=self.uses,
-            resources=self.resources,
-        )
+    def finish(self, name: str) -> list[Launch]:
+        f, arguments, fills = self.f, list(self.arguments), []
+        if rest := list(self._in_table):
+            arguments.append(table := self.layout.reserve(POINTER_BYTES * len(rest)))
+            self.resources.add(resource := f"table at {table.offset}")
+            for n in range(0, len(rest), MAX_PARAMETERS - 1):
+                start = table._replace(offset=table.offset + POINTER_BYTES * n)
+                fills.append(self._fill(start, rest[n : n + MAX_PARAMETERS - 1], resource))
+        shape = (f.blocks, 1, 1), (f.block, 1, 1), f.shared_bytes
+        function = self.kernels.define(f)
+        own = Launch(name, function, *shape, arguments, uses=self.uses, resources=self.resources)
+        return [*fills, own]
+
+    def _fill(self, table: Place, entries: list[Place | Handle], resource: str) -> Launch:
+        f = KernelFunction(self.kernels.unit, 1, 1)
+        start = f.parameter(POINTER)
+        for number in range(len(entries)):
+            f.store(start.offset(number, U64), f.parameter(U64))
+        name, one = f"table of {len(entries)} addresses", (1, 1, 1)
+        function = self.kernels.define(f)
+        return Launch(name, function, one, one, 0, [table, *entries], resources={resource})

@@ -50,14 +50,19 @@ class Layout:
     def place(self, buffer: Buffer) -> Place:
         if buffer.space is Space.CONSTANT:
             if buffer not in self._constants:
-                self._constants[buffer] = self._constant_bytes
-                self._constant_bytes += _padded(buffer.size)
+                self._constants[buffer] = self.reserve(buffer.size).offset
             return Place(self._arena + 1, self._constants[buffer])
         if buffer.space is Space.ARENA:
             return Place(self._arena, buffer.offset)
         return Place(
             buffer.number + self._first_result * (buffer.space is Space.RESULT), buffer.offset
         )
+
+    def reserve(self, size: int) -> Place:
+        """Memory among the constants, which starts as zeros and lasts from call to call."""
+        start = self._constant_bytes
+        self._constant_bytes += _padded(size)
+        return Place(self._arena + 1, start)
 
     def is_temporary(self, buffer: Buffer) -> bool:
         return buffer.is_writable and buffer not in self._results

@@ -70,15 +70,16 @@ class Recording:
             run = list(group)
             length = MAX_STEPS_PER_KERNEL if fits else 1
             for start in range(0, len(run), length):
-                commands.append(self._command(run[start : start + length], scope))
+                commands += self._run_as_commands(run[start : start + length], scope)
         return commands
 
-    def _command(self, run: list[t.Thunk], scope: _Scope) -> t.Thunk:
+    def _run_as_commands(self, run: list[t.Thunk], scope: _Scope) -> Sequence[t.Thunk]:
         first = run[0]
         if isinstance(first, c.Command):
-            return first
+            return [first]
         if len(run) == 1 and isinstance(first, Task) and not has_loop(first):
-            return self._driver_node(first, scope) or self._kernels.across_grid(first)
+            node = self._driver_node(first, scope)
+            return [node] if node else self._kernels.across_grid(first)
         return block_kernel(self._kernels, run, self._users, scope.is_repeated)
 
     def _driver_node(self, task: Task, scope: _Scope) -> c.Command | None:

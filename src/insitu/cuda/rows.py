@@ -32,14 +32,14 @@ def join_chains(kernels: Kernels, steps: Sequence[Thunk]) -> Iterator[Thunk]:
     while start < len(steps):
         chain = _chain(kernels.layout, steps[start : start + MAX_CHAIN])
         if len(chain) > 1 and not all(map(fits_in_block, chain)):
-            yield _chain_kernel(kernels, chain)
+            yield from _chain_kernel(kernels, chain)
             start += len(chain)
         else:
             yield steps[start]
             start += 1
 
 
-def _chain_kernel(kernels: Kernels, chain: list[Task]) -> Launch:
+def _chain_kernel(kernels: Kernels, chain: list[Task]) -> list[Launch]:
     writer = KernelWriter(kernels, chain, *grid_for(chain[0]))
     f = writer.f
     team = replace(writer.team(f.rank, f.blocks * f.block), in_shares=True)

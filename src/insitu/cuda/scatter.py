@@ -11,17 +11,19 @@ from insitu.codegen.function import Values
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.kernel import emit_at, independent_axes, iteration_dims, scatter_place
 from insitu.codegen.memory import Memory
-from insitu.codegen.values import Value, integer_like, is_native_float
+from insitu.codegen.values import Value, integer_like, is_native_float, llvm_type
 from insitu.cuda.fusions import bind, cost_of, loop_task
 from insitu.cuda.tasks import LOAD_LATENCY, Task
 from insitu.cuda.threads import Team
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.indexing import windows_of
-from insitu.hlo.shape import PRED, Dims
+from insitu.hlo.shape import F32, PRED, Dims
 from insitu.runtime.thunks import OperationThunk
 
 MAX_ORDERED_UPDATES = 8
 MAX_ORDERED_OVERWRITES = 1024  # These wait for no load, and only their order can be seen.
+# `atom.add.f32` flushes subnormals. A term of this size absorbs one, and cannot cancel to one.
+_LEAST_UNFLUSHED = 2.0**-101
 _ORDERING = 'syncscope("device") monotonic'
 
 
@@ -36,7 +38,7 @@ def scatter_task(thunk: OperationThunk) -> Task:
     steps, name = math.prod(dims[axis] for axis in ordered), f"scatter {thunk.instruction.name}"
     combine = root.attrs["to_apply"]
     limit = MAX_ORDERED_OVERWRITES if _overwrites(combine) else MAX_ORDERED_UPDATES
-    if steps > limit and not root.shape.is_tuple and root.shape.dtype.bytes > 1:
+    if steps > limit and not root.shape.is_tuple:
         return Task(name, thunk.own_uses(), partial(_atomically, thunk), math.prod(dims), 2 * cost)
     emit, threads = partial(_in_order, thunk, free, ordered), math.prod(dims) // steps
     return Task(name, thunk.own_uses(), emit, threads, steps * (cost + LOAD_LATENCY / 4))
@@ -75,11 +77,7 @@ def _atomically(thunk: OperationThunk, team: Team) -> None:
 
 def _atomic_operation(combine: Computation) -> str | None:
     root, dtype = combine.root, combine.root.shape.dtype
-    if dtype.bytes < 4:
-        return None
-    if _overwrites(combine):
-        return "xchg"
-    if len(root.operands) != 2 or set(root.operands) != set(combine.parameters):
+    if dtype.bytes < 4 or len(root.operands) != 2 or set(root.operands) != set(combine.parameters):
         return None
     if is_native_float(dtype):
         return "fadd" if root.opcode == "add" else None
@@ -90,16 +88,43 @@ def _atomic_operation(combine: Computation) -> str | None:
 
 def _combine(scatter: Instruction, target: Memory, place: Affine, update: Value) -> None:
     f, combine, address = update.f, scatter.attrs["to_apply"], target.address(place)
-    if operation := _atomic_operation(combine):
+    operation = _atomic_operation(combine)
+
+    def at_once() -> None:
         f.emit(f"atomicrmw {operation} {address}, {update} {_ORDERING}", update.dtype)
-        return
-    bits = integer_like(update.dtype)
+
+    by_swaps = partial(_compare_and_swap, combine, address, update)
+    if _overwrites(combine):
+        f.do(f"store atomic {_bits(update)}, {address} {_ORDERING}, align {update.dtype.bytes}")
+    elif operation and update.dtype is F32:
+        is_tiny = (update < _LEAST_UNFLUSHED) & (update > -_LEAST_UNFLUSHED)
+        f.switch(is_tiny, [by_swaps, at_once], rare=True)
+    elif operation:
+        at_once()
+    else:
+        by_swaps()
+
+
+def _bits(x: Value) -> Value:
+    """As memory holds it."""
+    return (x.resize if x.dtype is PRED else x.bitcast)(integer_like(x.dtype))
+
+
+def _compare_and_swap(combine: Computation, address: Value, update: Value) -> None:
+    """An update that changes nothing, such as a zero in a sum, only loads."""
+    f, dtype, bits = update.f, update.dtype, integer_like(update.dtype)
+
+    def updated(old: Value) -> Value:
+        given = old.differs(0) if dtype is PRED else old.bitcast(dtype)
+        return _bits(apply_scalar_code(combine, [given, update])[0])
 
     def attempt(state: Values) -> Values:
-        guess = state[0]
-        new = apply_scalar_code(combine, [guess.bitcast(update.dtype), update])[0].bitcast(bits)
-        pair = f.emit(f"cmpxchg {address}, {guess}, {new} {_ORDERING} monotonic", bits)
-        found = f.emit(f"extractvalue {{{guess.type}, i1}} {pair.ref}, 0", bits)
-        return [found, found.differs(guess)]
+        old, new = state
+        pair = f.emit(f"cmpxchg {address}, {old}, {new} {_ORDERING} monotonic", bits)
+        found = f.emit(f"extractvalue {{{old.type}, i1}} {pair.ref}, 0", bits)
+        return [found, found.equals(old).select(found, updated(found))]
 
-    f.while_loop([f.constant(bits, 0), f.constant(PRED, True)], lambda state: state[1], attempt)
+    first = f.emit(
+        f"load atomic {llvm_type(bits)}, {address} {_ORDERING}, align {bits.bytes}", bits
+    )
+    f.while_loop([first, updated(first)], lambda state: state[0].differs(state[1]), attempt)

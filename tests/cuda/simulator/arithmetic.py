@@ -65,8 +65,10 @@ def _sources(t, s):
 
 
 def _flush(t, s, x):
-    if "ftz" not in s.modifiers or not x.startswith("float"):
-        return x
+    return flushed(t, x) if "ftz" in s.modifiers and x.startswith("float") else x
+
+
+def flushed(t, x):
     tiny = t.test("fcmp olt", t.intrinsic("fabs", x), "float 0x3810000000000000")
     return t.select(tiny, t.intrinsic("copysign", "float 0.0", x), x)
 

@@ -3,6 +3,7 @@
 from simulator.arithmetic import (
     bits_of,
     extend,
+    flushed,
     llvm_type,
     minimum_or_maximum,
     rule,
@@ -61,6 +62,8 @@ def _atomic(t, s):
 
 def _updated(t, s, kind, old, x, y=None):
     for name in s.modifiers:
+        if name == "add" and kind == "f32" and _space_of(s) != "shared":
+            return flushed(t, t.binary("fadd", flushed(t, old), flushed(t, x)))
         if name in ("add", "and", "or", "xor") and kind != "bf16":
             return t.binary(f"f{name}" if kind[0] == "f" else name, old, x)
         if name in ("min", "max"):

@@ -75,6 +75,9 @@ class Kernel:
     def __init__(self, module, routine):
         self.module, self.routine, self.name = module, routine, routine.name
         self.max_dynamic_shared = None
+        size = sum(parameter.size for parameter in routine.parameters)
+        if size > MAX_PARAMETER_BYTES:
+            raise ptx.PtxError(f"{self.name} has {size} bytes of parameters")
 
     @cached_property
     def translation(self):
@@ -95,8 +98,6 @@ class Kernel:
         require(block == required, f"{self.name} needs blocks of {required}")
         room = self.max_dynamic_shared or DEFAULT_SHARED_BYTES - static
         require(dynamic_shared <= room, f"{self.name} asks for too much shared memory")
-        size = self.translation.parameters.size
-        require(size <= MAX_PARAMETER_BYTES, f"{self.name} has {size} bytes of parameters")
 
     def pack(self, values):
         """The parameters in one block, from the bytes of each."""
