@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if sys.platform == "win32":
     raise ImportError("insitu does not support Windows: use it under WSL")
 
-from insitu import forks  # noqa: F401  It has to see every fork from now on.
+from insitu import forks, jax_gpu_targets  # noqa: F401  They must see what happens from now on.
 from insitu.errors import Error, needing_jax
 
 if TYPE_CHECKING:

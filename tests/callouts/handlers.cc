@@ -55,6 +55,10 @@ static ffi::Error Ordinal(int32_t ordinal, In x, Out y) {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ordinal, Ordinal,
                               ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Arg<In>().Ret<In>());
 
+static ffi::Error Plain(In x, Out y) { return Ordinal(0, x, y); }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(replayable, Plain, ffi::Ffi::Bind().Arg<In>().Ret<In>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
 static ffi::Error Run(ffi::RunId, In x, Out y) { return Ordinal(0, x, y); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(run_id, Run, ffi::Ffi::Bind().Ctx<ffi::RunId>().Arg<In>().Ret<In>());
 

@@ -14,6 +14,7 @@ from support import assert_matches_interpreter
 
 import insitu
 from insitu.callouts import callout, ffi_api
+from insitu.callouts.native import says_it_can_be_captured
 
 X = np.arange(300, dtype=np.float32)
 Words = ctypes.POINTER(ctypes.c_uint64)
@@ -50,6 +51,12 @@ def test_what_a_handler_may_ask_for(register, symbol):
     call = call_of(register(symbol))
     for jit in (jax.jit, insitu.jit):
         np.testing.assert_array_equal(jit(call)(X), (X + 1) * 2)
+
+
+@pytest.mark.parametrize("symbol", ["split", "replayable"])
+def test_a_handler_tells_whether_a_graph_can_replay_it(register, symbol):
+    insitu.jit(call_of(name := register(symbol)))(X)
+    assert says_it_can_be_captured(callout.TARGETS[name].address) == (symbol == "replayable")
 
 
 def test_an_error_in_a_future_reaches_the_caller(register):

@@ -134,6 +134,13 @@ def sharded_jit():
         (x, most, key), (want, want_most, want_key) = fast(x, key), step(want, want_key)
         assert isinstance(x.data, DeviceArray) and key == want_key
         assert_same([x.gather(), most], [want, want_most])
+    dot = insitu.jit(
+        lambda x: jax.numpy.dot(x, x.T, precision="TF32_TF32_F32"),
+        in_shardings=rows,
+        out_shardings=NamedSharding(rows.mesh, PartitionSpec()),
+    )
+    x = np.eye(4, dtype=np.float32)
+    assert_same([np.asarray(dot(x))], [x])
 
 
 def gpu_of_its_own():

@@ -26,7 +26,7 @@ from simulator import simulated_device
 from support import assert_same, random_arguments
 
 import insitu
-from insitu.callouts.callout import TARGETS
+from insitu.callouts.callout import GPU_TARGETS, TARGETS
 from insitu.cuda import backend, blocks, graphs, recorder
 from insitu.cuda import commands as c
 from insitu.cuda.arrays import DeviceArray
@@ -47,6 +47,7 @@ def a_node_for_everything(monkeypatch):
     monkeypatch.setattr(convolutions, "MIN_MULTIPLY_ADDS", 0)
     yield
     TARGETS.pop("doubled", None)
+    GPU_TARGETS.pop("doubled", None)
 
 
 @pytest.fixture(params=KINDS)

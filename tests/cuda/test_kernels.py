@@ -8,8 +8,10 @@ from jax import lax
 from on_device import check, commands_of, compile_for, cpu_hlo, floats, integers, kernel_verbs
 from support import assert_same
 
+from insitu import pipeline
 from insitu.cuda import blocks, fusions, kernels, reductions, sorting
 from insitu.cuda import commands as c
+from insitu.runtime.program import Program
 
 
 @pytest.fixture(params=["grid", "block"])
@@ -186,7 +188,8 @@ def test_many_updates_are_applied_at_once(device, method, dtype):
     assert max(launch.grid[0] * launch.block[0] for launch in launches) >= 512
 
 
-def test_kernel_of_thousands_of_arrays_keeps_to_the_limit_on_parameters():
+def test_kernel_of_thousands_of_arrays_keeps_to_the_limit_on_parameters(monkeypatch):
+    monkeypatch.setattr(pipeline, "Program", Program)  # The plan's checker would take 15 s.
     names = [f"x{n}" for n in range(2100)]
     lines = [
         f"{x} = s32[] parameter({n})  {x}.y = s32[] negate({x})\n" for n, x in enumerate(names)

@@ -24,9 +24,11 @@ class NativeTarget:
     address: int
     owner: object  # keeps the code alive
     takes_stream: bool = False  # and arrays on a GPU
+    can_be_captured: bool = True  # so that a graph replays its work on that stream
 
 
 TARGETS: dict[str, Callable[..., Any] | NativeTarget] = {}
+GPU_TARGETS: dict[str, NativeTarget] = {}  # A name may have native code for the host too.
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -52,24 +54,36 @@ def register_custom_call(name: str, target: Any, backend: str = "cpu") -> None:
     if backend not in ("cpu", "cuda"):
         raise Error(f"unknown backend {backend!r}: choose 'cpu' or 'cuda'")
     if type(target).__name__ == "PyCapsule":
-        TARGETS[name] = NativeTarget(capsule_address(target), target, backend == "cuda")
+        register_native(name, NativeTarget(capsule_address(target), target, backend == "cuda"))
     elif isinstance(target, ctypes._CFuncPtr | ctypes.c_void_p | int) and target:  # type: ignore[attr-defined]
         address = ctypes.cast(target, ctypes.c_void_p).value or 0
-        TARGETS[name] = NativeTarget(address, target, backend == "cuda")
+        register_native(name, NativeTarget(address, target, backend == "cuda"))
     elif callable(target) and target:
         TARGETS[name] = target
+        GPU_TARGETS.pop(name, None)
     else:
         raise Error(f"the target of {name!r} must be a function or an address, not {target!r}")
 
 
+def register_native(name: str, target: NativeTarget) -> None:
+    if not is_native(name):
+        TARGETS.pop(name, None)
+    (GPU_TARGETS if target.takes_stream else TARGETS)[name] = target
+
+
+def is_native(name: str) -> bool:
+    return name in GPU_TARGETS or isinstance(TARGETS.get(name), NativeTarget)
+
+
 def describe_targets() -> str:
     """All that compiled code depends on: the targets themselves are bound when it is loaded."""
-    return repr(sorted((name, isinstance(x, NativeTarget)) for name, x in TARGETS.items()))
+    on_gpu = sorted((name, target.can_be_captured) for name, target in GPU_TARGETS.items())
+    return repr((sorted((name, is_native(name)) for name in TARGETS), on_gpu))
 
 
 def is_callout(inst: Instruction) -> bool:
     target = inst.attrs.get("custom_call_target")
-    return inst.opcode in FEEDS or target in JAX_CALLBACKS or target in TARGETS
+    return inst.opcode in FEEDS or any(target in x for x in (JAX_CALLBACKS, TARGETS, GPU_TARGETS))
 
 
 @dataclass(frozen=True)

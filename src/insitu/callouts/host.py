@@ -33,10 +33,10 @@ class Host:
         """What to run. A Python call may keep its operands, and its results are checked."""
         if callout.opcode in FEEDS or callout.target in JAX_CALLBACKS:
             return lambda operands: _checked(callout, self._serve(callout, operands))
+        if callout.target not in TARGETS:
+            raise Error(f"{callout.description} is registered to run only on a GPU")
         target = TARGETS[callout.target]
         if isinstance(target, NativeTarget):
-            if target.takes_stream:
-                raise Error(f"{callout.description} is registered to run only on a GPU")
             return NativeCall(callout, target)
         return lambda operands: _checked(callout, target(*_arrays(operands), **callout.attributes))
 

@@ -39,6 +39,8 @@ _TYPE_NAMES = """
 _TYPE_CODES = {name: code for code, name in enumerate(_TYPE_NAMES.split())} | {"f8e5m3fnu": 37}
 _ARRAY, _DICTIONARY, _SCALAR, _STRING = range(1, 5)
 _IS_BUFFER, _EXECUTE = 1, 3
+_METADATA, _METADATA_WORDS, _TRAITS = 1, 5, 4  # the extension's type, its answer's size, a word
+_FRAME_WORDS = 18  # after the API's table. Its size leaves out the future that follows.
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_uint64, *[ctypes.c_uint64] * ARGUMENTS)
 
@@ -148,6 +150,17 @@ class NativeCall:
             return _STRING, self._span(value.encode() if isinstance(value, str) else value)
         code, data = _TYPE_CODES[DTYPE_OF_NUMPY[value.dtype].name], self._keep(value, value.dtype)
         return (_ARRAY, [code, value.size, data]) if value.ndim else (_SCALAR, [code, data])
+
+
+def says_it_can_be_captured(handler: int) -> bool:
+    """Whether an FFI handler has the trait COMMAND_BUFFER_COMPATIBLE, as its metadata tells."""
+    metadata = np.array(_sized([0] * _METADATA_WORDS), np.uint64)
+    question = np.array(_sized([_METADATA, 0, metadata.ctypes.data]), np.uint64)
+    fields = [question.ctypes.data, ffi_api.table_address(), *[0] * _FRAME_WORDS]
+    frame = np.array([*_sized(fields), 0], np.uint64)
+    if error := _Function(handler)(frame.ctypes.data, 0, 0, 0, 0):
+        ffi_api.take_message(error)
+    return bool(metadata[_TRAITS] & 1)
 
 
 def _stored(shape: Shape, array: Array) -> Array:

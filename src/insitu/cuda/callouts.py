@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from insitu.callouts import Callout, Host
-from insitu.callouts.callout import NativeTarget, stored_shape
+from insitu.callouts.callout import GPU_TARGETS, stored_shape
 from insitu.callouts.config import parse_config
 from insitu.callouts.native import NativeCall
 from insitu.cuda.commands import Callback, Handle, Launch
@@ -68,8 +68,16 @@ class HandlerCall(LibraryCall):
     native: NativeCall = field(repr=False)
 
     @staticmethod
-    def of(inst: Instruction, target: NativeTarget) -> HandlerCall:
-        return HandlerCall(NativeCall(Callout.of(inst), target))
+    def of(callout: Callout) -> HandlerCall:
+        return HandlerCall(NativeCall(callout, GPU_TARGETS[callout.target]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The process that loads it has the target at another address."""
+        return HandlerCall.of, (self.native.callout,)
+
+    @property
+    def traceable(self) -> bool:
+        return self.native.target.can_be_captured
 
     @property
     def name(self) -> str:

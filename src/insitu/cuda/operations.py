@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from insitu.analysis.access import routine_in
-from insitu.callouts.callout import TARGETS, NativeTarget, is_callout
+from insitu.callouts.callout import GPU_TARGETS, Callout, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.cuda import callouts, reductions, sorting
 from insitu.cuda.commands import Command, ComputationId, Traced
@@ -42,8 +42,8 @@ def operation_for(inst: Instruction) -> Operation:
     if inst.opcode in ("sort", "topk"):
         return _SORT
     name = inst.attrs.get("custom_call_target", inst.opcode)
-    if isinstance(target := TARGETS.get(name), NativeTarget) and target.takes_stream:
-        return _traced(inst, callouts.HandlerCall.of(inst, target))
+    if name in GPU_TARGETS:
+        return _traced(inst, callouts.HandlerCall.of(Callout.of(inst)))
     if call := library_call(inst) or Collective.of(inst):
         return _traced(inst, call)
     if is_callout(inst):

@@ -6,17 +6,18 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from jax._src import core, effects
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, hlo
 from jax.extend import source_info_util
-from jax.extend.core.primitives import jit_p
+from jax.extend.core.primitives import dot_general_p, jit_p
 from jax.extend.mlir import ir
 
 from insitu.cache import once
+from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import Executable, compile_source
 from insitu.frontend import handler, programs
@@ -115,7 +116,8 @@ def _lower_jit(ctx: Any, *operands: Any, name: str, **params: Any) -> Any:
     ordered = list(effects.ordered_effects.filter_in(jaxpr.effects))
     key = name, jaxpr, donated, outer.axis_context
     if key not in outer.cached_primitive_lowerings:
-        lowered, constants = _lower_apart(outer, mark.name, jaxpr, ordered, donated)
+        backend = PLATFORMS[outer.platforms[0]]().backend(mark.mode)
+        lowered, constants = _lower_apart(outer, mark.name, jaxpr, ordered, donated, backend)
         arguments = arguments_of(jaxpr, mark.positional, len(ordered) + len(constants))
         try:
             callee = _Callee(outer, mark, lowered, constants, arguments)
@@ -156,8 +158,17 @@ def _identity(mark: Mark, lowered: Any) -> bytes:
     return ascii(mark).encode() + mlir.module_to_bytecode(lowered.module)
 
 
+def with_rules_for(backend: Backend, parameters: Any) -> Any:
+    """JAX's rule for products on a CPU refuses the algorithms that need tensor cores."""
+    if isinstance(backend, CpuBackend):
+        return parameters
+    general = dot_general_p, mlir._lowerings[dot_general_p].rule
+    rules = *(parameters.override_lowering_rules or ()), general
+    return replace(parameters, override_lowering_rules=rules)
+
+
 def _lower_apart(
-    outer: Any, name: str, jaxpr: Any, ordered: list[Any], donated: Sequence[bool]
+    outer: Any, name: str, jaxpr: Any, ordered: list[Any], donated: Sequence[bool], backend: Backend
 ) -> tuple[Any, Constants]:
     """A module that takes tokens, the constants that are returned with it, and the operands."""
     with hoisting_constants(jaxpr) as jaxpr:
@@ -175,7 +186,7 @@ def _lower_apart(
             axis_context=outer.axis_context,
             donated_args=[False] * len(constants) + list(donated),
             arg_names=["closed_over"] * len(constants) + list(names),
-            lowering_parameters=outer.lowering_parameters,
+            lowering_parameters=with_rules_for(backend, outer.lowering_parameters),
         )
     return lowered, constants
 

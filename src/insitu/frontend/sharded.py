@@ -15,12 +15,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import config, core
+from jax._src.interpreters import mlir
 
 from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.executable import compile_source
 from insitu.frontend.arguments import arguments_of
+from insitu.frontend.ffi_targets import adopt_ffi_targets
+from insitu.frontend.lowering import with_rules_for
 from insitu.frontend.marks import Mark, options_for
 from insitu.frontend.shards import Shard, as_jax_array, bits_of, from_bits, is_on_gpu, own_index
 from insitu.report import refuse_loop_copies
@@ -84,7 +87,8 @@ class Sharded:
 
     def _compile(self, args: Any, kwargs: Any) -> RankProgram | None:
         traced = self._jitted.trace(*args, **kwargs)
-        lowered = traced.lower()
+        parameters = with_rules_for(_backend(), mlir.LoweringParameters())
+        lowered = traced.lower(_private_parameters=parameters)
         if int(lowered.compiler_ir().operation.attributes["mhlo.num_partitions"]) == 1:
             return None
         for aval in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals):
@@ -123,6 +127,7 @@ class RankProgram:
     def __init__(self, jaxpr: Any, lowered: Any, mark: Mark) -> None:
         options = options_for(lowered.compiler_ir(), mark.options)
         partitioned, text = _partition(lowered)
+        adopt_ffi_targets(text)
         self.tree = lowered.out_tree
         self._lowering = lowered._lowering  # It keeps alive what JAX's rules need.
         xla = partitioned._executable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from insitu.analysis.claims import claimed_operands
@@ -11,7 +12,8 @@ from insitu.cuda.libraries.precision import allows_tf32, operand_type
 from insitu.cuda.libraries.views import View, view_of, whole
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
-from insitu.hlo.shape import F32, F64, Dims
+from insitu.hlo.shape import F32, F64, U32, Dims
+from insitu.passes.expand.terms import Term
 from insitu.passes.rewrite import Rewriter, Rules
 
 MIN_MULTIPLY_ADDS = 1 << 21
@@ -19,6 +21,15 @@ MIN_MULTIPLY_ADDS_EACH = 1 << 11  # A batch of tinier products would leave cuBLA
 # Generated kernels sum in blocks, which so deep a product needs and so small a result can afford.
 MIN_LONG_DEPTH, MAX_FEW_RESULTS = 1 << 14, 64
 _MAX_INT = 2**31 - 1
+
+# For each algorithm of several passes: that of one pass, the bits of an f32 that it reads, how many
+# pieces an operand has, and the greatest sum of the numbers of two pieces that it multiplies.
+_PASSES = {
+    "dot_tf32_tf32_f32_x3": ("dot_tf32_tf32_f32", 0xFFFFE000, 2, 1),
+    "dot_bf16_bf16_f32_x3": ("dot_bf16_bf16_f32", 0xFFFF0000, 2, 1),
+    "dot_bf16_bf16_f32_x6": ("dot_bf16_bf16_f32", 0xFFFF0000, 3, 2),
+    "dot_bf16_bf16_f32_x9": ("dot_bf16_bf16_f32", 0xFFFF0000, 3, 4),
+}
 
 
 def _sizes(dot: Instruction) -> tuple[int, int, int, int]:
@@ -38,6 +49,33 @@ def suits_cublas(inst: Instruction) -> bool:
         return False
     is_large = batch * m * n * k >= MIN_MULTIPLY_ADDS and m * n * k >= MIN_MULTIPLY_ADDS_EACH
     return is_large and min(m, n, k) > 1 and max(sizes) <= _MAX_INT
+
+
+def in_passes(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """Cuts each operand into pieces that tensor cores can hold, and adds up their products."""
+    algorithm = inst.attrs.get("algorithm")
+    if algorithm not in _PASSES or not suits_cublas(inst) or operand_type(inst) is not F32:
+        return None
+    single, mask, count, depth = _PASSES[algorithm]
+    xs, ys = (_pieces(b, operand, mask, count) for operand in inst.operands)
+    pairs = sorted(itertools.product(range(count), repeat=2), key=sum, reverse=True)
+    *small, large = (
+        Term(b, b.op("dot", xs[i], ys[j], shape=inst.shape, **inst.attrs | {"algorithm": single}))
+        for i, j in pairs
+        if i + j <= depth
+    )
+    rest = sum(small[1:], small[0])  # An infinity's later pieces are NaNs.
+    return (large + Term(b, b.op("is-finite", rest.inst)).select(rest, 0)).inst
+
+
+def _pieces(b: Rewriter, x: Instruction, mask: int, count: int) -> list[Instruction]:
+    """Their sum is `x`, and the largest is first."""
+    if count == 1:
+        return [x]
+    bits = b.op("bitcast-convert", x, shape=x.shape.with_dtype(U32))
+    cut = b.op("bitcast-convert", b.op("and", bits, b.full(bits.shape, mask)), shape=x.shape)
+    first = b.op("select", b.op("is-finite", x), cut, x)
+    return [first, *_pieces(b, b.op("subtract", x, first), mask, count - 1)]
 
 
 def dot(b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -97,4 +135,4 @@ def _matrix(view: View, batch: Dims, rows: Dims, columns: Dims) -> Matrix | None
     return Matrix(view.offset, between, down * across, transposed=across != 1)
 
 
-RULES: Rules = {"dot": [dot]}
+RULES: Rules = {"dot": [in_passes, dot]}

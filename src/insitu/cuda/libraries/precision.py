@@ -8,6 +8,14 @@ from insitu.hlo.shape import DTYPES, F32
 HALVES = DTYPES["f16"], DTYPES["bf16"]
 
 
+# The 16-bit type in which each algorithm multiplies. bf16 holds any 8-bit float that they take.
+_HALF_OF_ALGORITHM = {
+    **dict.fromkeys(["dot_f16_f16_f16", "dot_f16_f16_f32"], HALVES[0]),
+    **dict.fromkeys(["dot_bf16_bf16_bf16", "dot_bf16_bf16_f32"], HALVES[1]),
+    **dict.fromkeys(["dot_any_f8_any_f8_f32", "dot_any_f8_any_f8_f32_fast_accum"], HALVES[1]),
+}
+
+
 def allows_tf32(product: Instruction) -> bool:
     """Only on request, so that by default results agree with the CPU's."""
     if product.shape.dtype is not F32:
@@ -17,10 +25,13 @@ def allows_tf32(product: Instruction) -> bool:
 
 
 def operand_type(product: Instruction) -> DType:
-    """The 16-bit type that both operands were widened from, or else the product's own."""
+    """The 16-bit type that both operands come from or the algorithm names, or the product's own."""
     lhs, rhs = map(_type_before_widening, product.operands)
-    is_half = lhs is rhs and lhs in HALVES and product.shape.dtype is F32
-    return lhs if is_half else product.shape.dtype
+    if product.shape.dtype is not F32:
+        return product.shape.dtype
+    if lhs is rhs and lhs in HALVES:
+        return lhs
+    return _HALF_OF_ALGORITHM.get(product.attrs.get("algorithm", ""), F32)
 
 
 def _type_before_widening(x: Instruction) -> DType:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from insitu.callouts.callout import (
-    TARGETS,
     Callout,
-    NativeTarget,
     elements_per_byte,
+    is_native,
     storage_order,
     stored_shape,
 )
@@ -17,8 +16,7 @@ from insitu.passes.rewrite import Rewriter, Rules
 
 def follow_layouts(b: Rewriter, inst: Instruction) -> Instruction | None:
     """Native code sees memory, and insitu stores every array row-major and unpacked."""
-    target = TARGETS.get(inst.attrs["custom_call_target"])
-    if not isinstance(target, NativeTarget) or "declared_shapes" in inst.attrs:
+    if not is_native(inst.attrs["custom_call_target"]) or "declared_shapes" in inst.attrs:
         return None
     callout = Callout.of(inst)
     operands = [_stored(b, x, of) for x, of in zip(inst.operands, callout.operands, strict=True)]

@@ -94,7 +94,7 @@ def transposed_product(b: Rewriter, inst: Instruction) -> Instruction | None:
         for name, other in (("lhs", "rhs"), ("rhs", "lhs"))
         for axes in ("batch", "contracting")
     }
-    return b.op("dot", *x.operands[::-1], shape=inst.shape, **sides)
+    return b.op("dot", *x.operands[::-1], shape=inst.shape, **x.attrs | sides)
 
 
 def reduce_one_element(b: Rewriter, inst: Instruction) -> Instruction | None:
