@@ -7,11 +7,11 @@ from insitu.errors import Error
 from insitu.runtime.program import Backend
 
 
-def backend_named(name: str) -> Backend:
+def backend_named(name: str, timed: bool = False) -> Backend:
     if name == "cpu":
-        return CpuBackend()
+        return CpuBackend(timed=timed)
     if name == "cuda":
         from insitu.cuda.backend import CudaBackend  # Only those who use it wait for its import.
 
-        return CudaBackend()
+        return CudaBackend(timed=timed)
     raise Error(f"unknown backend {name!r}: choose 'cpu' or 'cuda'")

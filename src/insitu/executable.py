@@ -18,7 +18,6 @@ from insitu.cache import cached
 from insitu.callouts import Host
 from insitu.callouts.callout import describe_targets
 from insitu.collectives.world import abort_on_uncaught_errors, is_launched
-from insitu.cpu.backend import CpuBackend
 from insitu.errors import Error
 from insitu.hlo import HloError, Module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, TOKEN, Array
@@ -73,9 +72,9 @@ def compile_source(
             module.attrs.update(options.changed())
             return Executable(module, backend, note, arguments)
 
-    if observe or not isinstance(backend, CpuBackend) or backend.timed:
+    if observe or backend.timed or not (key := backend.cache_key):
         return build()
-    settings = [backend.cache_key, describe_targets(), repr((options, arguments))]
+    settings = [key, describe_targets(), repr((options, arguments))]
     return cached([*settings, name, contents], build)
 
 

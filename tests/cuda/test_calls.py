@@ -1,20 +1,26 @@
 """Calling a compiled program: arrays, threads, errors, and what works without a GPU."""
 
 import gc
+import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from on_device import compile_for, floats
+from jax import lax
+from on_device import compile_for, cpu_hlo, floats
 from raw_driver import RawDriver
 from simulator import Driver, simulated_device
 
 import insitu
 from insitu.cli import main
+from insitu.cuda import backend
 from insitu.cuda.arrays import DeviceArray, from_dlpack
 from insitu.cuda.device import default_driver
 
@@ -165,6 +171,46 @@ except insitu.Error as error:
         [sys.executable, "-c", script], cwd=source, capture_output=True, text=True
     )
     assert done.stdout.startswith(("no CUDA driver was found", "no CUDA device was found"))
+
+
+def test_cache_keeps_back_ends_apart_and_takes_a_long_program(device, tmp_path, monkeypatch):
+    def fn(x, steps):
+        for _ in range(600):
+            x = x[::-1] + 1
+        return lax.fori_loop(0, steps, lambda _, x: jnp.fft.fft(x).real, x)
+
+    monkeypatch.setenv("INSITU_CACHE", str(tmp_path))
+    monkeypatch.setattr(backend, "default_device", lambda _: device)
+    for hlo, arguments, want in (
+        (ADD, (X, Y), SUM),
+        (cpu_hlo(fn, X * 0, 0), (X * 0, np.int64(0)), 600),
+    ):
+        insitu.compile(ADD)
+        cold, warm = (insitu.compile(hlo, backend="cuda") for _ in range(2))
+        assert hasattr(cold, "program") and not hasattr(warm, "program")
+        np.testing.assert_array_equal(warm(*arguments)[0], want)
+
+
+def test_profile_counts_the_trips_of_a_loop_on_the_gpu(device, tmp_path, capsys, monkeypatch):
+    def fn(x, steps):
+        return lax.fori_loop(0, steps, lambda _, x: jnp.fft.fft(x).real, x)
+
+    monkeypatch.setattr(backend, "default_device", lambda _: device)
+    files = [tmp_path / name for name in ("loop.hlo", "in.npz", "trace.json")]
+    files[0].write_text(
+        jax.jit(fn)
+        .trace(X, np.int32(5))
+        .lower(lowering_platforms=("cpu",))
+        .as_text(debug_info=True)
+    )
+    np.savez(files[1], X, np.int32(5))
+    options = ["--backend", "cuda", "--profile", "--input", files[1], "--trace", files[2]]
+    assert main(["run", *map(str, [*options, files[0]])]) == 0
+    assert re.search(r" 5  cufft\.fft .* at .*test_calls\.py:\d+", capsys.readouterr().out)
+    events = json.loads(files[2].read_text())["traceEvents"]
+    (loop,) = (event for event in events if event["name"].startswith("while"))
+    trips = [event["ts"] - loop["ts"] for event in events if event["name"].startswith("cufft")]
+    assert len(trips) == 5 and 0 <= min(trips) <= max(trips) < loop["dur"]
 
 
 def test_explain_shows_the_graph_and_the_ptx(tmp_path, capsys):

@@ -31,7 +31,9 @@ from insitu.cuda import backend, blocks, graphs, recorder
 from insitu.cuda import commands as c
 from insitu.cuda.arrays import DeviceArray
 from insitu.cuda.libraries import convolutions, dots
+from insitu.executable import Executable
 from insitu.hlo import HloError, parse
+from insitu.profiler import profile_of
 from insitu.reference import interpret
 from insitu.runtime.graph import execution_graph
 
@@ -90,6 +92,28 @@ def test_result_is_right_before_and_after_everything_moves(device, kind):
     results = [executable(*each) for each in given]
     for got, each in zip(results, arguments, strict=True):
         assert_same(got, interpret(parse(for_interpreter(kind.hlo)), *each))
+
+
+def test_program_from_the_cache_runs_without_the_passes(device, kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("INSITU_CACHE", str(tmp_path))
+    monkeypatch.setattr(backend.CudaCommandBuffer, "_usual_device", lambda _: device)
+    register_doubling(device)
+    cold = insitu.compile(kind.hlo, backend="cuda")
+    monkeypatch.setattr("insitu.executable.plan", None)
+    warm, arguments = insitu.compile(kind.hlo, backend="cuda"), arguments_for(kind.hlo)
+    assert (str(warm.commands), str(warm.report)) == (str(cold.commands), str(cold.report))
+    assert_same(warm(*arguments), interpret(parse(for_interpreter(kind.hlo)), *arguments))
+
+
+def test_clocks_change_no_result_and_count_each_command(device, kind):
+    register_doubling(device)
+    executable = Executable(parse(kind.hlo), backend.CudaBackend(device, timed=True))
+    arguments = arguments_for(kind.hlo)
+    assert_same(executable(*arguments), interpret(parse(for_interpreter(kind.hlo)), *arguments))
+    steps = profile_of(executable.commands).steps
+    assert any(step.calls and step.name.startswith(kind.name) for step in steps)
+    assert all(step.seconds >= 0 for step in steps)
+    assert not any(step.calls for step in profile_of(executable.commands).steps)
 
 
 class Launcher:
@@ -291,6 +315,19 @@ def test_host_drives_what_is_around_a_capture_that_no_body_can_hold(simulated, h
     register_doubling(device, lambda stream: device.call("cuLaunchHostFunc", stream, id, 0))
     assert_doubles(executable := compile_for(device, hlo), hlo)
     assert commands_of(executable, command)
+
+
+def test_program_from_the_cache_binds_its_handler_anew(simulated, tmp_path, monkeypatch):
+    """And it can still be recorded again, for a capture that no body can hold."""
+    device, hlo = simulated_device(simulated), IN_CONTROL_FLOW[0][0]
+    monkeypatch.setenv("INSITU_CACHE", str(tmp_path))
+    monkeypatch.setattr(backend, "default_device", lambda _: device)
+    stale = register_doubling(device)
+    insitu.compile(hlo, backend="cuda")
+    register_doubling(device, lambda stream: device.call("cuLaunchHostFunc", stream, id, 0))
+    monkeypatch.setattr("insitu.executable.plan", None)
+    assert_doubles(executable := insitu.compile(hlo, backend="cuda"), hlo)
+    assert commands_of(executable, c.HostWhile) and not stale
 
 
 def test_what_no_body_can_hold_is_found_inside_a_child_graph(simulated):

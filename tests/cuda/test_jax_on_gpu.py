@@ -126,6 +126,11 @@ def test_jit_runs_on_the_gpu(gpu, transform):
         np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4)
 
 
+def test_profile_on_the_gpu(gpu):
+    profile = insitu.profile(rollout, *jax.device_put((W, X), gpu))
+    assert sum(step.seconds for step in profile.steps) > 0 and "test_jax_on_gpu" in str(profile)
+
+
 def test_calls_are_ordered_with_xlas_own_work(gpu):
     step = insitu.jit(lambda x: x.at[0].add(1), donate_argnums=0)
     x = jax.device_put(np.zeros((4, 1 << 20), np.int32), gpu)

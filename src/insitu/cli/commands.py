@@ -14,7 +14,7 @@ from insitu.backends import backend_named
 from insitu.cli import ranks
 from insitu.cli.files import as_arguments, load_arrays, save_arrays, writing
 from insitu.cli.scripts import function_named_by, load_function, run_script
-from insitu.cpu.backend import CpuBackend, CpuCommandBuffer
+from insitu.cpu.backend import CpuCommandBuffer
 from insitu.errors import Error, needing_jax
 from insitu.executable import Executable, compile_source
 from insitu.hlo import Module, format_module
@@ -109,9 +109,7 @@ def export(options: Namespace) -> int:
 
 
 def _compile(options: Namespace, timed: bool = False) -> Executable:
-    if timed and options.backend != "cpu":
-        raise Error("the profiler works on the CPU only")
-    backend = CpuBackend(timed=True) if timed else backend_named(options.backend)
+    backend = backend_named(options.backend, timed)
     observe = _StagePrinter() if options.stages else None
     chosen = Options(options.collective_matmul, options.rounding)
     return compile_source(options.file, backend, observe, chosen)
@@ -130,7 +128,6 @@ def _run_script(options: Namespace, reports: list[tuple[str, Report]]) -> int:
 
 
 def _show_profile(executable: Executable, options: Namespace) -> None:
-    assert isinstance(executable.commands, CpuCommandBuffer)
     profile = profile_of(executable.commands)
     if options.profile:
         print(profile)

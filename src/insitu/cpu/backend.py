@@ -15,6 +15,7 @@ from insitu.analysis.access import can_share_buffer, routine_in
 from insitu.callouts import Callout, Host, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.target import Target
+from insitu.codegen.timings import Timings
 from insitu.codegen.unit import Unit
 from insitu.collectives.link import Link
 from insitu.cpu import native
@@ -27,7 +28,6 @@ from insitu.cpu.resources import memory_bytes, thread_count
 from insitu.cpu.routines import ROUTINES
 from insitu.cpu.support.python import take_failure
 from insitu.cpu.support.system import THREAD_STACK_BYTES
-from insitu.cpu.timing import Timings
 from insitu.errors import Error
 from insitu.hlo import Instruction, Module, Shape
 from insitu.hlo.ops import AMONG_DEVICES
@@ -140,6 +140,13 @@ class CpuCommandBuffer:
         if isinstance(external, Timings):
             return external.words
         return self.host.rng_state if isinstance(external, str) else _plain(external)
+
+    def take_timings(self) -> Timings:
+        """Of the calls that a timed program has had since they were last taken."""
+        kept = next((x for x in self.image.externals if isinstance(x, Timings)), Timings())
+        taken = Timings(kept.thunks)
+        taken.words[:], kept.words[:] = kept.words, 0
+        return taken
 
     def adopt(self, array: Any) -> Any:
         return array

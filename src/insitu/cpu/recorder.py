@@ -14,6 +14,7 @@ from insitu.callouts.host import RNG_STATE
 from insitu.codegen.addresses import Addresses
 from insitu.codegen.function import Function, Values
 from insitu.codegen.region import emit_region
+from insitu.codegen.timings import Timings
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.collectives.link import Link
@@ -29,7 +30,7 @@ from insitu.cpu.support.calls import RUN_PROGRAM
 from insitu.cpu.support.interrupts import hold_interrupts
 from insitu.cpu.support.pace import paced
 from insitu.cpu.support.system import now
-from insitu.cpu.timing import Timings
+from insitu.cpu.timing import note_time
 from insitu.hlo import HloError, Instruction
 from insitu.hlo.ops import AMONG_DEVICES
 from insitu.hlo.shape import PRED, Array
@@ -136,7 +137,7 @@ class _Recorder:
             return self.record(thunk)
         start = now(self.f)
         self.record(thunk)
-        timings.note(self.recording.external(self.f, timings, timings), thunk, start)
+        note_time(timings, self.recording.external(self.f, timings, timings), thunk, start)
 
     def record(self, thunk: t.Thunk) -> None:
         f, addresses = self.f, self.addresses

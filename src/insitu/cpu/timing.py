@@ -2,66 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import cached_property
-
-import numpy as np
-
 from insitu.codegen.function import Function
-from insitu.codegen.unit import Unit
+from insitu.codegen.timings import Timings, add_time
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support.system import now
-from insitu.hlo.shape import S64, Array
+from insitu.hlo.shape import S64
 from insitu.runtime.thunks import Thunk
 
-MAX_EVENTS = 100_000  # The totals go on after these.
-
 _NOTE = "note_time"
-_EVENT_WORDS, _TOTAL_WORDS = 3, 2
-_FIRST_TOTAL = 1 + _EVENT_WORDS * MAX_EVENTS
 
 
-@dataclass(eq=False)
-class Timings:
-    """A count of events, the first events, and a total for each thunk. Times are in nanoseconds."""
-
-    thunks: list[Thunk] = field(default_factory=list)
-
-    @cached_property
-    def words(self) -> Array:
-        return np.zeros(_FIRST_TOTAL + _TOTAL_WORDS * len(self.thunks), np.int64)
-
-    @property
-    def events(self) -> Array:
-        """Rows of a thunk's number, its start and its duration."""
-        return self.words[1:_FIRST_TOTAL].reshape(-1, _EVENT_WORDS)[: self.words[0]]
-
-    @property
-    def totals(self) -> Array:
-        """For each thunk, how often it ran and for how long."""
-        return self.words[_FIRST_TOTAL:].reshape(-1, _TOTAL_WORDS)
-
-    def note(self, words: Value, thunk: Thunk, start: Value) -> None:
-        """Emit the code that follows a thunk."""
-        f = words.f
-        if _NOTE not in f.unit.declarations:
-            _define_note(f.unit)
-        f.call(_NOTE, words, f.index(len(self.thunks)), start)
-        self.thunks.append(thunk)
-
-
-def _define_note(unit: Unit) -> None:
-    f = Function(unit, [POINTER, S64, S64])
-    words, number, start = f.parameters
-    duration, count = now(f) - start, f.load(words, S64)
-    for n, amount in enumerate([f.index(1), duration]):
-        total = words.offset(number * _TOTAL_WORDS + (_FIRST_TOTAL + n), S64)
-        f.store(total, f.load(total, S64) + amount)
-
-    def add_event() -> None:
-        for n, value in enumerate([number, start, duration]):
-            f.store(words.offset(count * _EVENT_WORDS + (1 + n), S64), value)
-        f.store(words, count + 1)
-
-    f.when(count < MAX_EVENTS, add_event)
-    unit.define(f, _NOTE, "internal")
+def note_time(timings: Timings, words: Value, thunk: Thunk, start: Value) -> None:
+    """Emit the code that follows a thunk."""
+    f = words.f
+    if _NOTE not in f.unit.declarations:
+        note = Function(f.unit, [POINTER, S64, S64])
+        table, number, begun = note.parameters
+        add_time(table, number, begun, now(note))
+        f.unit.define(note, _NOTE, "internal")
+    f.call(_NOTE, words, f.index(len(timings.thunks)), start)
+    timings.thunks.append(thunk)

@@ -11,10 +11,12 @@ import numpy as np
 
 from insitu.analysis.access import can_share_buffer
 from insitu.callouts import Host
+from insitu.codegen.timings import Timings
 from insitu.collectives.link import Link
 from insitu.collectives.world import world_of
 from insitu.cuda import libraries
 from insitu.cuda.arrays import DeviceArray, from_dlpack, gpu_of
+from insitu.cuda.commands import calls_in_bodies
 from insitu.cuda.describe import describe
 from insitu.cuda.device import Device, default_device, device_of_rank
 from insitu.cuda.layout import LIBRARY_ALIGNMENT, SPARE_BYTES
@@ -22,7 +24,8 @@ from insitu.cuda.libraries import nccl
 from insitu.cuda.libraries.peers import peers_of
 from insitu.cuda.loading import Loaded
 from insitu.cuda.operations import operation_for
-from insitu.cuda.recorder import Recording
+from insitu.cuda.ptx import libdevice_digest
+from insitu.cuda.recorder import record
 from insitu.cuda.threads import WARP
 from insitu.cuda.transfers import pair_transfers
 from insitu.errors import Error
@@ -47,8 +50,15 @@ class CudaBackend:
     network = nccl.NETWORK
     spare_bytes = SPARE_BYTES
 
-    def __init__(self, device: Device | None = None, keeps_results: bool = False) -> None:
-        self.device, self.keeps_results = device, keeps_results
+    def __init__(
+        self, device: Device | None = None, keeps_results: bool = False, timed: bool = False
+    ) -> None:
+        self.device, self.keeps_results, self.timed = device, keeps_results, timed
+
+    @property
+    def cache_key(self) -> str | None:
+        """The PTX suits every GPU, but one that the caller chose cannot be stored."""
+        return None if self.device else repr(("cuda", self.keeps_results, libdevice_digest()))
 
     def prepare(self, module: Module) -> None:
         pair_transfers(module)
@@ -69,15 +79,25 @@ class CudaBackend:
 
 class CudaCommandBuffer:
     def __init__(self, program: Program, backend: CudaBackend) -> None:
-        self.recording, self.host, self._backend = Recording(program), Host(), backend
-        self.stack_bytes = self.recording.layout.arena_bytes - program.arena.size
-        self._program, self._results = program, program.module.result_shapes
+        recording = record(program, backend.timed)
+        # A capture may show that it has to be recorded again. It comes first, as a pickle then
+        # meets each instruction after its operands, and does not recurse through them.
+        self._program = program if calls_in_bodies(recording.commands) else None
+        self.recording, self._backend = recording, backend
+        self.stack_bytes = recording.layout.arena_bytes - program.arena.size
+        self._results, self._link = program.module.result_shapes, Link.of(program.module)
         arguments = enumerate(program.assignment.arguments)
         self._donated = {b.number: n for n, b in arguments if b.space is Space.RESULT}
-        self._loaded: dict[Device, Loaded] = {}
-        self._loading = threading.Lock()
-        self._link = Link.of(program.module)
         self.array_count = len(program.assignment.arguments) + len(self._results)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("host", "_loaded", "_loading")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.host, self._loading = Host(), threading.Lock()
+        self._loaded: dict[Device, Loaded] = {}
 
     def __str__(self) -> str:
         return describe(self.recording)
@@ -105,11 +125,19 @@ class CudaCommandBuffer:
         if world:
             unnestable = unnestable.union(*world.communicator.allgather(unnestable))
         if unnestable:
+            assert self._program
             del loaded
-            self.recording = Recording(self._program, unnestable)
+            self.recording = record(self._program, self._backend.timed, unnestable)
             loaded = Loaded(device, self.recording, self.host, rank)
             loaded.capture_calls(addresses)
         return loaded
+
+    def take_timings(self) -> Timings:
+        """Of the calls that a timed program has had, on the one GPU, since they were last taken."""
+        for device, loaded in self._loaded.items():
+            with device.current():
+                return loaded.take_timings()
+        return Timings()
 
     def adopt(self, array: Any) -> Any:
         """The array with a NumPy `dtype`, if it is another library's on a GPU."""

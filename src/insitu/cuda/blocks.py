@@ -14,7 +14,7 @@ from insitu.codegen.function import Values
 from insitu.codegen.index import Affine
 from insitu.codegen.values import Value
 from insitu.cuda.commands import Launch
-from insitu.cuda.kernels import Kernels, KernelWriter, team_size
+from insitu.cuda.kernels import Kernels, KernelWriter, has_loop, team_size
 from insitu.cuda.tasks import BLOCK, Task, Words
 from insitu.cuda.threads import (
     EXCHANGE_SLOTS,
@@ -52,13 +52,6 @@ def fits_in_block(step: Thunk) -> bool:
     # A loop inside runs many times, so what surrounds it does not make up for it.
     loops_fit = all(fits_in_block(inner) for inner in step.inner() if inner.sequences)
     return loops_fit and sum(t.work for t in tasks if t.threads > WARP) <= NODE_WORK * nodes
-
-
-def has_loop(step: Thunk) -> bool:
-    return any(
-        isinstance(each, WhileThunk) or (isinstance(each, Task) and each.has_loop)
-        for each in walk([step])
-    )
 
 
 def block_kernel(

@@ -13,9 +13,9 @@ from insitu.callouts import Callout, Host
 from insitu.callouts.callout import GPU_TARGETS, stored_shape
 from insitu.callouts.config import parse_config
 from insitu.callouts.native import NativeCall
-from insitu.cuda.commands import Callback, Handle, Launch
+from insitu.cuda.commands import Argument, Callback, Launch
 from insitu.cuda.device import Device, download, upload
-from insitu.cuda.layout import LIBRARY_ALIGNMENT, Place, Places
+from insitu.cuda.layout import LIBRARY_ALIGNMENT, Places
 from insitu.cuda.libraries.calls import Enqueue, LibraryCall
 from insitu.cuda.libraries.session import Session
 from insitu.hlo import HloError, Instruction
@@ -44,7 +44,7 @@ def user_kernel(inst: Instruction) -> Callable[[Places], Launch]:
     positions = _result_positions(inst, config)
 
     def make(at: Places) -> Launch:
-        arguments: list[Place | Handle] = [*at.operands]
+        arguments: list[Argument] = [*at.operands]
         for position, result in sorted(zip(positions, at.results, strict=True)):
             arguments.insert(position, result)
         return Launch(f"kernel {inst.name}", name, grid, block, shared, arguments, image)
@@ -122,12 +122,14 @@ def rng_state(inst: Instruction) -> Callable[[Places], Callback]:
     if inst.shape.bytes != 16:
         raise HloError(inst, f"the state has 128 bits, which {inst.shape} does not")
 
-    def bind(host: Host, device: Device) -> Callable[[Sequence[int], int], None]:
-        def run(addresses: Sequence[int], stream: int) -> None:
-            upload(device, addresses[0], host.rng_state, stream)
-            count = int.from_bytes(host.rng_state.tobytes(), "little") + inst.attrs["delta"]
-            host.rng_state[:] = count % 2**64, (count >> 64) % 2**64
-
-        return run
-
+    bind = partial(_bind_rng_state, inst.attrs["delta"])
     return lambda at: Callback(f"rng state {inst.name}", at.every, bind)
+
+
+def _bind_rng_state(delta: int, host: Host, device: Device) -> Callable[[Sequence[int], int], None]:
+    def run(addresses: Sequence[int], stream: int) -> None:
+        upload(device, addresses[0], host.rng_state, stream)
+        count = int.from_bytes(host.rng_state.tobytes(), "little") + delta
+        host.rng_state[:] = count % 2**64, (count >> 64) % 2**64
+
+    return run

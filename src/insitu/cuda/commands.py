@@ -10,6 +10,7 @@ from insitu.cuda.device import Device
 from insitu.cuda.layout import Place, Places
 from insitu.cuda.libraries import LibraryCall
 from insitu.hlo.shape import Dims
+from insitu.runtime.summaries import Named
 from insitu.runtime.thunks import BufferUse, Thunk, walk
 
 
@@ -20,9 +21,11 @@ class Handle:
     name: str
 
 
+Argument = Place | Handle | int  # of a kernel
+
+
 @dataclass(eq=False)
-class Command(Thunk):
-    name: str
+class Command(Named):
     uses: list[BufferUse] = field(default_factory=list, kw_only=True)
     resources: set[str] = field(default_factory=set, kw_only=True)
 
@@ -42,14 +45,14 @@ class Launch(Command):
     grid: Dims
     block: Dims
     shared_bytes: int
-    arguments: list[Place | Handle]
+    arguments: list[Argument]
     image: bytes | None = None  # a user's PTX or cubin, if the kernel is not insitu's own
 
 
 @dataclass(eq=False)
 class Memcpy(Command):
     target: Place
-    source: Place
+    start: Place  # of what it copies
     size: int
 
 
@@ -142,6 +145,12 @@ class HostSwitch(Nested):
 
     def is_for_host(self) -> bool:
         return True
+
+
+def calls_in_bodies(commands: Sequence[Thunk]) -> set[Traced]:
+    """Those in the body of a conditional node."""
+    conditionals = [each for each in walk(commands) if isinstance(each, While | Switch)]
+    return {each for each in walk(conditionals) if isinstance(each, Traced)}
 
 
 def needs_host(command: Thunk) -> bool:

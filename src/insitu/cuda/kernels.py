@@ -8,14 +8,15 @@ from insitu.codegen.addresses import Addresses
 from insitu.codegen.index import Affine
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
-from insitu.cuda.commands import Handle, Launch
+from insitu.cuda.commands import Argument, Handle, Launch
 from insitu.cuda.layout import Layout, Place
 from insitu.cuda.ptx import TARGET
 from insitu.cuda.tasks import BLOCK, Task
 from insitu.cuda.threads import WARP, KernelFunction, Team, round_up
 from insitu.hlo.shape import U64, DType
 from insitu.memory.buffers import POINTER_BYTES, Buffer, Space
-from insitu.runtime.thunks import Thunk
+from insitu.runtime.summaries import commonest, summarise
+from insitu.runtime.thunks import Thunk, WhileThunk, walk
 
 MANY_THREADS = 1 << 15  # Fewer go in smaller blocks, to reach more multiprocessors.
 MAX_PARAMETERS = 32_764 // POINTER_BYTES
@@ -53,6 +54,13 @@ def team_size(task: Task) -> int:
     return 1 if task.threads == 1 else round_up(task.threads, WARP)
 
 
+def has_loop(step: Thunk) -> bool:
+    return any(
+        isinstance(each, WhileThunk) or (isinstance(each, Task) and each.has_loop)
+        for each in walk([step])
+    )
+
+
 class KernelWriter:
     """One kernel. It gains a parameter for each address or handle that its code asks for.
 
@@ -68,6 +76,7 @@ class KernelWriter:
         self.resources = {resource for step in steps for resource in step.resource_uses()}
         self.is_lone = len(steps) == 1 and isinstance(steps[0], Task)
         self.arguments: dict[Place | Handle, Value] = {}
+        self._source = commonest(summarise(x)[1] for x in [*filter(has_loop, steps)] or steps)
         self._table: Value | None = None
         self._in_table: dict[Place | Handle, int] = {}
 
@@ -101,7 +110,7 @@ class KernelWriter:
         return Team(self.f, addresses, self.handle, rank, size)
 
     def finish(self, name: str) -> list[Launch]:
-        f, arguments, fills = self.f, list(self.arguments), []
+        f, arguments, fills = self.f, list[Argument](self.arguments), []
         if rest := list(self._in_table):
             arguments.append(table := self.layout.reserve(POINTER_BYTES * len(rest)))
             self.resources.add(resource := f"table at {table.offset}")
@@ -111,6 +120,7 @@ class KernelWriter:
         shape = (f.blocks, 1, 1), (f.block, 1, 1), f.shared_bytes
         function = self.kernels.define(f)
         own = Launch(name, function, *shape, arguments, uses=self.uses, resources=self.resources)
+        own.source = self._source
         return [*fills, own]
 
     def _fill(self, table: Place, entries: list[Place | Handle], resource: str) -> Launch:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
+import numpy as np
+
 from insitu.callouts import Host
+from insitu.codegen.timings import Timings
 from insitu.cuda import commands as c
-from insitu.cuda.device import Allocation, Device, upload
+from insitu.cuda.device import Allocation, Device, download, upload
 from insitu.cuda.graphs import MAX_INSTANCES, Graph
 from insitu.cuda.host import runner_for
 from insitu.cuda.libraries.tracer import MAX_TRACES, Tracer
@@ -25,6 +28,7 @@ class Loaded:
         self._arena = Allocation(device, recording.layout.arena_bytes)
         self._constants = Allocation(device, image.nbytes)
         upload(device, self._constants.address, image, device.stream)
+        self._clocks = recording.clocks
         self._traced = [
             each
             for each in walk(self._commands)
@@ -37,8 +41,7 @@ class Loaded:
 
     def capture_calls(self, addresses: Sequence[int]) -> set[str]:
         """In the program's order, which NCCL needs. Names those that their bodies cannot hold."""
-        conditionals = [x for x in walk(self._commands) if isinstance(x, c.While | c.Switch)]
-        nested, allocations = set(walk(conditionals)), self._allocations(addresses)
+        nested, allocations = c.calls_in_bodies(self._commands), self._allocations(addresses)
         traces = {each: self._code.trace(each, allocations) for each in self._traced}
         return {x.call.name for x, trace in traces.items() if x in nested and not trace.is_nestable}
 
@@ -52,6 +55,17 @@ class Loaded:
                 self._run(self._allocations(addresses), stream)
             finally:
                 device.call("cuEventRecord", device.event(stream), stream)
+
+    def take_timings(self) -> Timings:
+        """Of the calls since they were last taken."""
+        assert self._clocks
+        device, taken = self.device, Timings(self._clocks.timings.thunks)
+        address = self._constants.address + self._clocks.table.offset
+        with self._lock:
+            device.finish()
+            download(device, taken.words, address, device.stream)
+            upload(device, address, np.zeros_like(taken.words), device.stream)
+        return taken
 
     def ready_graphs(self) -> dict[Allocations, int]:
         """By the addresses of a call's arrays, the executable graphs that are the whole call."""

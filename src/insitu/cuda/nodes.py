@@ -67,7 +67,8 @@ class _KernelNode(Node):
         given = launch.arguments
         self._numbers = [n for n, x in enumerate(given) if isinstance(x, Place)]
         self.places = [x for x in given if isinstance(x, Place)]
-        fixed = (int(handles[x]) if isinstance(x, c.Handle) else 0 for x in given)
+        words = (handles[x] if isinstance(x, c.Handle) else x for x in given)
+        fixed = (0 if isinstance(x, Place) else int(x) for x in words)
         self._values = (ctypes.c_uint64 * len(given))(*fixed)
         start = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * len(given))(*range(start, start + 8 * len(given), 8))
@@ -87,7 +88,7 @@ class _MemcpyNode(Node):
     kind = "Memcpy"
 
     def __init__(self, device: Device, copy: c.Memcpy) -> None:
-        self.places, self._context = [copy.target, copy.source], device.context
+        self.places, self._context = [copy.target, copy.start], device.context
         p = self._struct = device.driver.CUDA_MEMCPY3D()
         p.srcMemoryType = p.dstMemoryType = device.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
         p.WidthInBytes, p.Height, p.Depth = copy.size, 1, 1

@@ -75,6 +75,7 @@ def place(
         command = _for_each_trip(make, direct, counters)
     written = [*(w.buffer for w in results), *filter(None, [thunk.scratch])]
     command.uses = buffer_uses((w.buffer for w in operands), written)
+    command.source = step.source
     command.resources |= thunk.resource_uses()
     return [*before, command, *after]
 

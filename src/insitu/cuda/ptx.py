@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,15 @@ def _libdevice() -> bytes:
         return Path(find_bitcode_lib("device")).read_bytes()
     except (ImportError, RuntimeError):
         raise Error(f"libdevice was not found: {MISSING_EXTRA}") from None
+
+
+@cache
+def libdevice_digest() -> str:
+    """Stands for its version. A program with no math functions compiles without it."""
+    try:
+        return hashlib.sha256(_libdevice()).hexdigest()
+    except Error:
+        return ""
 
 
 @cache

@@ -14,8 +14,8 @@ from itertools import count, groupby
 from insitu.analysis.loops import progressions
 from insitu.codegen.values import Value
 from insitu.cuda import commands as c
-from insitu.cuda.blocks import block_kernel, fits_in_block, has_loop
-from insitu.cuda.kernels import Kernels
+from insitu.cuda.blocks import block_kernel, fits_in_block
+from insitu.cuda.kernels import Kernels, has_loop
 from insitu.cuda.layout import Layout
 from insitu.cuda.operations import operation_for
 from insitu.cuda.placement import Counters, Unplaced, memcpy, place
@@ -23,11 +23,13 @@ from insitu.cuda.ptx import ptx_of
 from insitu.cuda.regions import region_task
 from insitu.cuda.rows import join_chains
 from insitu.cuda.tasks import Task, handle_task, task_for
+from insitu.cuda.timing import Clocks
 from insitu.cuda.windows import Window, copied_windows
 from insitu.hlo.shape import PRED, U32
 from insitu.memory.buffers import Buffer
 from insitu.runtime import thunks as t
 from insitu.runtime.program import Program
+from insitu.runtime.summaries import Named, summarise
 
 MAX_UNROLLED_STEPS = 1024
 MAX_STEPS_PER_KERNEL = 64  # The driver's compile time grows faster than a kernel does.
@@ -45,18 +47,31 @@ class _Scope:
 _IN_A_LOOP = _Scope(is_repeated=True)
 
 
+@dataclass(frozen=True)
 class Recording:
-    """`unnestable` names the library calls that the body of a conditional node cannot hold."""
+    layout: Layout
+    commands: list[t.Thunk]
+    ptx: str
+    clocks: Clocks | None  # if it is timed
 
-    def __init__(self, program: Program, unnestable: Collection[str] = ()) -> None:
-        self.layout, self._unnestable = Layout(program), unnestable
-        self._kernels = Kernels(self.layout)
+
+def record(program: Program, timed: bool, unnestable: Collection[str] = ()) -> Recording:
+    """`unnestable` names the library calls that the body of a conditional node cannot hold."""
+    kernels = Kernels(Layout(program))
+    commands = _Recorder(kernels, unnestable).record(_steps(program.thunks))
+    clocks = Clocks(kernels, commands) if timed else None
+    return Recording(kernels.layout, commands, ptx_of(kernels.unit), clocks)
+
+
+class _Recorder:
+    def __init__(self, kernels: Kernels, unnestable: Collection[str]) -> None:
+        self.layout, self._kernels, self._unnestable = kernels.layout, kernels, unnestable
         self._handles = count()
-        steps = _steps(program.thunks)
         self._users: dict[Buffer, set[t.Thunk]] = defaultdict(set)
+
+    def record(self, steps: Sequence[t.Thunk]) -> list[t.Thunk]:
         self._note_users(steps)
-        self.commands = self._commands(steps, _Scope())
-        self.ptx = ptx_of(self._kernels.unit)
+        return self._commands(steps, _Scope())
 
     def _note_users(self, steps: Sequence[t.Thunk]) -> None:
         for step in t.walk(steps):
@@ -79,7 +94,9 @@ class Recording:
             return [first]
         if len(run) == 1 and isinstance(first, Task) and not has_loop(first):
             node = self._driver_node(first, scope)
-            return [node] if node else self._kernels.across_grid(first)
+            return (
+                [replace(node, source=first.source)] if node else self._kernels.across_grid(first)
+            )
         return block_kernel(self._kernels, run, self._users, scope.is_repeated)
 
     def _driver_node(self, task: Task, scope: _Scope) -> c.Command | None:
@@ -123,14 +140,17 @@ class Recording:
 
     def _loop(self, step: t.WhileThunk, scope: _Scope) -> Iterator[t.Thunk]:
         name, uses, on_host = step.instruction.name, step.own_uses(), self._is_driven_by_host(step)
+        source = step.instruction.source
         if trips := _unrolling(step)[0]:
             # The host launches one and the same graph for every trip.
             counters = {} if on_host else progressions(step.instruction, trips)
             body = self._commands(step.body, _Scope(True, counters))
-            yield c.Repeat(name, [body], trips, uses=uses)
+            yield c.Repeat(name, [body], trips, uses=uses, source=source)
         elif on_host:
             bodies = [self._commands(steps, _IN_A_LOOP) for steps in step.sequences]
-            yield c.HostWhile(name, bodies, self.layout.place(step.predicate), uses=uses)
+            yield c.HostWhile(
+                name, bodies, self.layout.place(step.predicate), uses=uses, source=source
+            )
         else:
             self._share_inputs_of_condition(step)
             handle = self._handle()
@@ -138,7 +158,7 @@ class Recording:
             for each in test:
                 yield from self._in_graph(each, scope)
             body = self._commands([*step.body, *test], _IN_A_LOOP)
-            yield c.While(name, [body], handle, uses=uses, resources={handle.name})
+            yield c.While(name, [body], handle, uses=uses, resources={handle.name}, source=source)
 
     def _share_inputs_of_condition(self, loop: t.WhileThunk) -> None:
         """The condition is recorded twice, so what it takes in is no one kernel's own."""
@@ -148,7 +168,7 @@ class Recording:
                 self._users[buffer].add(loop)
 
     def _branch(self, step: t.ConditionalThunk, scope: _Scope) -> Iterator[t.Thunk]:
-        name, uses = step.instruction.name, step.own_uses()
+        name, source, uses = step.instruction.name, step.instruction.source, step.own_uses()
         bodies = [self._commands(branch, _Scope(scope.is_repeated)) for branch in step.branches]
         is_predicate = step.instruction.operands[0].shape.dtype is PRED
 
@@ -159,11 +179,11 @@ class Recording:
 
         if self._is_driven_by_host(step):
             selector = self.layout.place(step.selector)
-            yield c.HostSwitch(name, bodies, selector, is_predicate, uses=uses)
+            yield c.HostSwitch(name, bodies, selector, is_predicate, uses=uses, source=source)
         else:
             handle = self._handle()
             yield handle_task(handle, step.selector, number)
-            yield c.Switch(name, bodies, handle, uses=uses, resources={handle.name})
+            yield c.Switch(name, bodies, handle, uses=uses, resources={handle.name}, source=source)
 
     def _handle(self) -> c.Handle:
         return c.Handle(f"handle {next(self._handles)}")
@@ -174,7 +194,12 @@ def _predicate(pointer: Value) -> Value:
 
 
 def _steps(thunks: Sequence[t.Thunk]) -> list[t.Thunk]:
-    steps = (step for thunk in thunks for step in _steps_of(thunk))
+    steps: list[t.Thunk] = []
+    for thunk in thunks:
+        for step in _steps_of(thunk):
+            if isinstance(step, Named):
+                step.source = summarise(thunk)[1]
+            steps.append(step)
     return [step for step in steps if not isinstance(step, Task) or step.threads]
 
 

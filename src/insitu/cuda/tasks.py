@@ -18,16 +18,16 @@ from insitu.hlo import DType
 from insitu.hlo.shape import DTYPES
 from insitu.memory.buffers import Buffer, Space
 from insitu.runtime import thunks as t
+from insitu.runtime.summaries import Named
 
 BLOCK = 256  # threads, in a kernel with many blocks
 LOAD_LATENCY = 64  # what waiting for memory costs a thread, in instructions
 
 
 @dataclass(eq=False)
-class Task(t.Thunk):
+class Task(Named):
     """Work that any team can do, whatever its size. It does not wait for another task."""
 
-    name: str
     uses: list[t.BufferUse]
     emit: Callable[[Team], None]
     threads: int = 1  # how many it can keep busy

@@ -47,9 +47,7 @@ _entries: WeakKeyDictionary[Executable, object] = WeakKeyDictionary()  # what ke
 
 
 def backend(mode: str) -> CudaBackend:
-    if mode == "timed":
-        raise Error("the profiler works on the CPU only")
-    return CudaBackend()
+    return CudaBackend(timed=mode == "timed")
 
 
 def connect(executable: Executable) -> tuple[str, int]:

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import jax
 
 from insitu.collectives.world import abort_on_uncaught_errors, is_launched
-from insitu.cpu.backend import CpuCommandBuffer
 from insitu.errors import Error
 from insitu.executable import Executable
 from insitu.frontend import enclosing, forked, lowering
@@ -176,8 +175,6 @@ def profile(fn: Function, /, *args: Any, **kwargs: Any) -> Profile:
     """Compile `fn` with a clock around each step, and run it once."""
     timed = _in_mode(fn, "timed")
     commands = _executable(timed.lower(*args, **kwargs)).commands
-    if not isinstance(commands, CpuCommandBuffer):
-        raise Error("the profiler works on the CPU only")
     jax.block_until_ready(timed(*args, **kwargs))
     jax.effects_barrier()
     return profile_of(commands)

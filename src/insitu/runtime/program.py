@@ -42,6 +42,11 @@ class Backend(Protocol):
     fusion_limits: FusionLimits
     spare_bytes: int  # of scratch memory that it would give for thunks to run side by side
     network: Network
+    timed: bool  # whether its programs have clocks for the profiler
+
+    @property
+    def cache_key(self) -> str | None:
+        """All that the code depends on, other than the program. None if it cannot be stored."""
 
     def prepare(self, module: Module) -> None:
         """Rewrite a simplified module into the forms that this target runs best."""

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import threading
+import time
 from functools import cache, cached_property, lru_cache
 from itertools import count
 
@@ -141,6 +142,7 @@ class Processor:
         launch.allocations, launch.allocation_count = table.ctypes.data, len(table)
         launch.shadow = 0 if self.shadow is None else self.shadow.ctypes.data
         launch.random, launch.clock = self.rng.getrandbits(62), self.clock
+        launch.globaltimer = time.monotonic_ns()
         _host().run(launch)
         self.clock = launch.clock
         if launch.fault:

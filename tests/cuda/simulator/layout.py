@@ -37,7 +37,7 @@ class Thread(ctypes.Structure):
 class Launch(ctypes.Structure):
     _fields_ = (
         *_words("kernel parameters parameter_bytes globals frames frame_bytes"),
-        *_words("shared shared_bytes dynamic_shared random"),
+        *_words("shared shared_bytes dynamic_shared random globaltimer"),
         *_words("nctaid_x nctaid_y nctaid_z ntid_x ntid_y ntid_z ctaid_x ctaid_y ctaid_z"),
         *_words("allocations allocation_count last_start last_end"),
         *_words("shadow clock launch_time block_time barrier_time exchange_time warp_time"),
