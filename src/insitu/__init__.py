@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from insitu.callouts import register_custom_call
     from insitu.executable import compile
     from insitu.exporter import export
-    from insitu.frontend.jit import explain, jit, profile
+    from insitu.frontend.jit import explain, jit
+    from insitu.frontend.profiling import profile
     from insitu.frontend.scripts import enabled
 
 __all__ = [
@@ -38,8 +39,9 @@ _HOMES = {
     "compile": "executable",
     "enabled": "frontend.scripts",
     "export": "exporter",
+    "profile": "frontend.profiling",
     "register_custom_call": "callouts",
-    **dict.fromkeys(["explain", "jit", "profile"], "frontend.jit"),
+    **dict.fromkeys(["explain", "jit"], "frontend.jit"),
 }
 
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from insitu.cpu.backend import CpuBackend
+from typing import TYPE_CHECKING
+
 from insitu.errors import Error
-from insitu.runtime.program import Backend
+
+if TYPE_CHECKING:
+    from insitu.runtime.program import Backend
 
 
 def backend_named(name: str, timed: bool = False) -> Backend:
+    """Only those who use one wait for its import."""
     if name == "cpu":
+        from insitu.cpu.backend import CpuBackend
+
         return CpuBackend(timed=timed)
     if name == "cuda":
-        from insitu.cuda.backend import CudaBackend  # Only those who use it wait for its import.
+        from insitu.cuda.backend import CudaBackend
 
         return CudaBackend(timed=timed)
     raise Error(f"unknown backend {name!r}: choose 'cpu' or 'cuda'")

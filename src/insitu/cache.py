@@ -13,11 +13,11 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import llvmlite
 import numpy as np
@@ -54,38 +54,46 @@ def folder() -> Path | None:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "insitu")
 
 
-def cached(key: Iterable[str | bytes], build: Callable[[], T]) -> T:
+def cached(key: Sequence[str | bytes], build: Callable[[], T]) -> T:
     """What `build` gives. `key` must hold all that it depends on, other than insitu itself."""
-    place = folder()
-    if place is None:
-        return build()
-    path = place / (_digest([_own_digest(), *key]).hex() + _SUFFIX)
-    if data := _read(path):
-        found: T = pickle.loads(data)
-        return found
+    found: list[T] = look_up(key)
+    if found:
+        return found[0]
     made = build()
-    data = pickle.dumps(made, pickle.HIGHEST_PROTOCOL)
-    if len(data) <= MAX_ENTRY_BYTES:
-        with suppress(OSError):
-            _write(path, data)
-            _trim_now_and_then(place, len(data))
+    if path := _path(key):
+        data = pickle.dumps(made, pickle.HIGHEST_PROTOCOL)
+        if len(data) <= MAX_ENTRY_BYTES:
+            with suppress(OSError):
+                _write(path, data)
+                _trim_now_and_then(path.parent, len(data))
     return made
 
 
-def _digest(parts: Iterable[str | bytes]) -> bytes:
-    digest = hashlib.sha256()
+def look_up(key: Sequence[str | bytes]) -> list[Any]:
+    """The entry, or nothing."""
+    data = (path := _path(key)) and _read(path)
+    return [pickle.loads(data)] if data else []
+
+
+def _path(key: Sequence[str | bytes]) -> Path | None:
+    place = folder()
+    return place and place / (digest([_own_digest(), *key]).hex() + _SUFFIX)
+
+
+def digest(parts: Iterable[str | bytes]) -> bytes:
+    hashed = hashlib.sha256()
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        digest.update(b"%d:" % len(data))
-        digest.update(data)
-    return digest.digest()
+        hashed.update(b"%d:" % len(data))
+        hashed.update(data)
+    return hashed.digest()
 
 
 @cache
 def _own_digest() -> bytes:
     """Stands for insitu's version, and also changes when a checkout is edited."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return _digest([sys.version, llvmlite.__version__, np.__version__, *sources])
+    return digest([sys.version, llvmlite.__version__, np.__version__, *sources])
 
 
 def _read(path: Path) -> bytes | None:
@@ -98,7 +106,7 @@ def _read(path: Path) -> bytes | None:
         return None
     with suppress(OSError):
         os.utime(path)  # The least recently used go first.
-    return data if checksum == _digest([path.name, data]) else None
+    return data if checksum == digest([path.name, data]) else None
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -106,7 +114,7 @@ def _write(path: Path, data: bytes) -> None:
     descriptor, unfinished = tempfile.mkstemp(_SUFFIX, path.stem, path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.writelines([_digest([path.name, data]), data])
+            file.writelines([digest([path.name, data]), data])
         os.replace(unfinished, path)
     except BaseException:
         Path(unfinished).unlink(missing_ok=True)

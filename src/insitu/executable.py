@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from queue import Queue
 from textwrap import shorten
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from insitu.backends import backend_named
-from insitu.cache import cached
+from insitu.cache import cached, digest
 from insitu.callouts import Host
 from insitu.callouts.callout import describe_targets
 from insitu.collectives.world import abort_on_uncaught_errors, is_launched
+from insitu.cpu.native import host_target
 from insitu.errors import Error
 from insitu.hlo import HloError, Module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, TOKEN, Array
 from insitu.options import DEFAULTS, CollectiveMatmul, Options, Rounding
-from insitu.pipeline import Observer, plan
 from insitu.progress import progress
-from insitu.report import Report, report_on
-from insitu.report.facts import Argument
-from insitu.runtime.program import Backend
-from insitu.sources import contents_of, read_module
+from insitu.sources import Source, source_of
+
+if TYPE_CHECKING:  # A program from the cache does not wait for these imports.
+    from insitu.pipeline import Observer
+    from insitu.report import Report
+    from insitu.report.facts import Argument
+    from insitu.runtime.program import Backend, Program
 
 QUOTED_SHAPES_COLUMNS = 200
+_STORED = ("commands", "ranks", "argument_shapes", "aliases")
 
 
 def compile(
@@ -45,20 +49,26 @@ def compile(
     With `rounding="strict"`, nothing that the program orders is contracted or reassociated.
     """
     options = Options(collective_matmul, rounding)
-    return compile_source(source, backend_named(backend), options=options)
+    chosen = None if backend == "cpu" else backend_named(backend)
+    return compile_source(source, chosen, options=options)
 
 
 def compile_source(
-    source: str | bytes | Path,
-    backend: Backend,
+    source: str | bytes | Path | Source,
+    backend: Backend | None = None,
     observe: Observer | None = None,
     options: Options = DEFAULTS,
-    arguments: Sequence[Argument] = (),
+    arguments: Callable[[], Sequence[Argument]] = tuple,
 ) -> Executable:
-    """Through the cache, unless someone wants to watch."""
+    """Through the cache, unless someone wants to watch. With no `backend`, for this CPU."""
     if is_launched():
         abort_on_uncaught_errors()
-    contents, name = contents_of(source)
+    found = source_of(source)
+
+    def read() -> Module:
+        module = found.read()
+        module.attrs.update(options.changed())
+        return module
 
     def build() -> Executable:
         with within_limits(), progress() as status:
@@ -68,14 +78,21 @@ def compile_source(
                 if observe:
                     observe(stage, module)
 
-            module = read_module(contents, name)
-            module.attrs.update(options.changed())
-            return Executable(module, backend, note, arguments)
+            return Executable(read(), backend or backend_named("cpu"), note)
 
-    if observe or backend.timed or not (key := backend.cache_key):
-        return build()
-    settings = [key, describe_targets(), repr((options, arguments))]
-    return cached([*settings, name, contents], build)
+    target = backend.cache_key if backend else repr(host_target())
+    key = digest([target or "", describe_targets(), repr(options), found.identity])
+    is_kept = target and not observe and not (backend and backend.timed)
+    executable = cached([key], build) if is_kept else build()
+    executable.key, executable._arguments = key, arguments
+    executable._plan_again = lambda: plan(read(), backend or backend_named("cpu"))
+    return executable
+
+
+def plan(module: Module, backend: Backend, observe: Observer | None = None) -> Program:
+    from insitu import pipeline
+
+    return pipeline.plan(module, backend, observe)
 
 
 @contextmanager
@@ -97,29 +114,31 @@ def within_limits() -> Iterator[None]:
 class Executable:
     """A compiled program. Several threads may call it at once."""
 
-    def __init__(
-        self,
-        module: Module,
-        backend: Backend,
-        observe: Observer | None = None,
-        arguments: Sequence[Argument] = (),
-    ) -> None:
-        self.program = plan(module, backend, observe)  # One from the cache has no `program`.
+    key: bytes  # equal for programs that differ only in their source positions
+    _plan_again: Callable[[], Program]
+
+    def __init__(self, module: Module, backend: Backend, observe: Observer | None = None) -> None:
+        self.program = plan(module, backend, observe)
         self.commands = backend.record(self.program)
         self.ranks = int(module.attrs.get("replica_count", 1))
         self.argument_shapes = module.argument_shapes
         self.aliases = {number: at[0] for at, (number, _) in module.aliases.items()}
-        self._parameters, self._arguments = module.entry.parameters, arguments
-        self._origin = (self._parameters or [module.entry.root])[0].origin
+        self._arguments: Callable[[], Sequence[Argument]] = tuple
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "report": self.report}
-        state.pop("program", None)
-        return state
+        return {name: getattr(self, name) for name in _STORED}
+
+    @cached_property
+    def program(self) -> Program:
+        """The cache holds nothing with a source position, so these are always the current ones."""
+        with within_limits():
+            return self._plan_again()
 
     @cached_property
     def report(self) -> Report:
-        return report_on(self.program, self.commands.stack_bytes, self._arguments)
+        from insitu.report import report_on
+
+        return report_on(self.program, self.commands.stack_bytes, self._arguments())
 
     @property
     def host(self) -> Host:
@@ -141,20 +160,23 @@ class Executable:
             count, wanted = len(self.argument_shapes), ", ".join(map(str, self.argument_shapes))
             wanted = shorten(wanted, QUOTED_SHAPES_COLUMNS, placeholder=" ...")
             message = f"the program takes {count} arrays ({wanted}), but got {len(arrays)}"
-            raise Error(self._origin.annotate(message) if self._origin else message)
+            entry = self.program.module.entry
+            origin = (entry.parameters or [entry.root])[0].origin
+            raise Error(origin.annotate(message) if origin else message)
         return self.commands([self._checked(n, array) for n, array in enumerate(arrays)])
 
     def _checked(self, number: int, array: Any) -> Any:
-        parameter, shape = self._parameters[number], self.argument_shapes[number]
+        shape = self.argument_shapes[number]
         if shape.dtype is TOKEN:
             return np.zeros((), TOKEN.numpy)
         array = self.commands.adopt(array)
         if not isinstance(getattr(array, "dtype", None), np.dtype):
-            raise HloError(
-                parameter, f"argument {number} is a {type(array).__name__}, not an array"
-            )
-        if array.dtype != shape.dtype.numpy or array.shape != shape.dims:
+            fault = f"a {type(array).__name__}, not an array"
+        elif array.dtype != shape.dtype.numpy or array.shape != shape.dims:
             found = f"{DTYPE_OF_NUMPY.get(array.dtype, array.dtype)}{list(array.shape)}"
-            message = f"argument {number} is {found.replace(' ', '')}, expected {shape}"
-            raise HloError(parameter, message)
-        return array
+            fault = f"{found.replace(' ', '')}, expected {shape}"
+        else:
+            return array
+        raise HloError(
+            self.program.module.entry.parameters[number], f"argument {number} is {fault}"
+        )

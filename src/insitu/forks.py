@@ -1,8 +1,9 @@
 """Notes a fork that leaves XLA without its threads. It may come before the front end is loaded."""
 
 import os
-import sys
 from collections.abc import Callable
+
+from insitu.jax_internals import has_started_xla
 
 _waiting: list[Callable[[], None]] = []
 _is_xla_lost = False
@@ -18,7 +19,7 @@ def once_xla_is_lost(action: Callable[[], None]) -> None:
 
 def _enter_child() -> None:
     global _is_xla_lost
-    _is_xla_lost = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+    _is_xla_lost = has_started_xla()
     while _is_xla_lost and _waiting:
         _waiting.pop()()
 

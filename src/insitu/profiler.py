@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from insitu.codegen.timings import Timings
+import numpy as np
+
+from insitu.codegen.timings import MAX_EVENTS, Timings
+from insitu.hlo import Instruction
+from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import Array
-from insitu.runtime.summaries import summarise
+from insitu.runtime import thunks as t
+from insitu.runtime.summaries import summarise, work_of
 
 TABLE_ROWS = 30
+
+_READ_PART = ("slice", "dynamic-slice", "gather")
+_UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # with the operand that says how much
 
 
 @dataclass(frozen=True)
@@ -20,22 +32,51 @@ class Step:
     source: str | None
     calls: int
     seconds: float  # not counting the steps inside it
+    kind: str
+    flops: int  # of a product, in all its calls
+    bytes: int  # that a step on whole arrays reads and writes, in all its calls
+
+    @property
+    def rate(self) -> str:
+        amount, unit = (self.flops, "GFLOP/s") if self.flops else (self.bytes, "GB/s")
+        return f"{amount / self.seconds / 1e9:.1f} {unit}" if amount and self.seconds > 0 else ""
 
 
 @dataclass(frozen=True)
 class Profile:
     steps: list[Step]
     _events: Array = field(repr=False)
+    calls: int = 1  # of the program
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self.steps)
+
+    @property
+    def kinds(self) -> list[Step]:
+        """A total for each kind of step, the slowest first."""
+        totals = []
+        for kind in dict.fromkeys(step.kind for step in self.steps if step.calls):
+            own = [(x.calls, x.seconds, x.flops, x.bytes) for x in self.steps if x.kind == kind]
+            calls, seconds, flops, moved = map(sum, zip(*own, strict=True))
+            totals.append(Step(kind, None, calls, seconds, kind, flops, moved))
+        return sorted(totals, key=lambda total: -total.seconds)
 
     def __str__(self) -> str:
-        total = sum(step.seconds for step in self.steps)
+        total = self.seconds
+
+        def table(title: str, rows: list[Step]) -> list[str]:
+            return [f"{'ms':>10} {'share':>6} {'calls':>10} {'rate':>14}  {title}"] + [
+                f"{x.seconds * 1e3:10.3f} {x.seconds / (total or 1):6.1%} {x.calls:10,}"
+                f" {x.rate:>14}  {x.name}" + f"  at {x.source}" * bool(x.source)
+                for x in rows
+            ]
+
         ranked = sorted((step for step in self.steps if step.calls), key=lambda s: -s.seconds)
-        lines = [f"{'ms':>10} {'share':>6} {'calls':>10}  step"]
-        for step in ranked[:TABLE_ROWS]:
-            figures = f"{step.seconds * 1e3:10.3f} {step.seconds / (total or 1):6.1%}"
-            where = f"  at {step.source}" if step.source else ""
-            lines.append(f"{figures} {step.calls:10,}  {step.name}{where}")
-        return "\n".join([*lines, f"{total * 1e3:10.3f} in all {len(ranked)} steps"])
+        ending = f"{total * 1e3:10.3f} in all {len(ranked)} steps"
+        return "\n".join(
+            [*table("step", ranked[:TABLE_ROWS]), "", *table("kind", self.kinds), ending]
+        )
 
     def write_trace(self, path: str | Path) -> None:
         """In Chrome's trace format, which Perfetto opens."""
@@ -62,5 +103,45 @@ def profile_of(commands: Any) -> Profile:
     steps = []
     for thunk, (calls, nanoseconds) in totals.items():
         own = nanoseconds - sum(totals[inner][1] for inner in thunk.inner() if inner in totals)
-        steps.append(Step(*summarise(thunk), calls, own / 1e9))
-    return Profile(steps, timings.events)
+        name, source = summarise(thunk)
+        kind, work = re.split("[ :]", name)[0], work_of(thunk)
+        flops = sum(map(_flops, work)) if isinstance(thunk, t.DotThunk) else 0
+        steps.append(
+            Step(name, source, calls, own / 1e9, kind, calls * flops, calls * _bytes(thunk, work))
+        )
+    return Profile(steps, timings.events, steps[-1].calls if steps else 0)
+
+
+def joined(profiles: Sequence[Profile]) -> Profile:
+    steps, events = list[Step](), [np.zeros((0, 3), np.int64)]
+    for profile in profiles:
+        events.append(profile._events + np.array([len(steps), 0, 0]))
+        steps += profile.steps
+    every = np.concatenate(events)
+    return Profile(steps, every[np.argsort(every[:, 1])[:MAX_EVENTS]])
+
+
+def _flops(inst: Instruction) -> int:
+    if inst.opcode == "dot":
+        depth = math.prod(inst.operands[0].shape.dims[n] for n in dot_sides(inst)[0].contracting)
+    elif inst.opcode == "convolution":
+        depth = math.prod(inst.operands[1].shape.dims[n] for n in inst.attrs["dim_labels"].rhs[1:])
+    else:
+        return 0
+    return 2 * inst.shape.size * depth
+
+
+def _bytes(thunk: t.Thunk, work: list[Instruction]) -> int:
+    """A kernel moves only the parts that it slices or updates."""
+    if isinstance(thunk, t.CopyThunk | t.FillThunk):
+        return thunk.target.size * (2 if isinstance(thunk, t.CopyThunk) else 1)
+    if not isinstance(thunk, t.OperationThunk):
+        return 0
+    total = sum(buffer.size for buffer in (*thunk.operands, *thunk.results))
+    parts: Counter[Instruction] = Counter()
+    for inst in work:
+        if inst.opcode in _UPDATES:
+            parts[inst] = parts[inst.operands[0]] = inst.operands[_UPDATES[inst.opcode]].shape.bytes
+        elif inst.opcode in _READ_PART and inst.operands[0].opcode == "parameter":
+            parts[inst.operands[0]] += inst.shape.bytes
+    return max(total - sum(max(x.shape.bytes - part, 0) for x, part in parts.items()), 0)

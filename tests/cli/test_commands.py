@@ -32,7 +32,7 @@ def example():
 
 if __name__ == "__main__":
     x = np.zeros(500)
-    print(sys.argv[1:], bump(x, 3).sum(), "insitu_run" in bump.lower(x, 3).as_text())
+    print(sys.argv[1:], bump(x, 3).sum(), "insitu_run" in bump.lower(x, 3).compile().as_text())
     if "fail" in sys.argv:
         raise KeyError("its own fault")
     sys.exit(3)
@@ -81,7 +81,7 @@ def test_inputs_may_be_compressed_and_big_endian(capsys):
         ("run m.hlo --input notes.zip", "cannot read notes.zip as NumPy"),
         ("run m.hlo --input x.npy y.npy --output no/such/folder", "cannot write"),
         ("run m.hlo --backend tpu", "unknown backend"),
-        ("run --profile script.py", "not for a script"),
+        ("run --stages script.py", "not for a script"),
         ("run feed.hlo", "waits for an infeed"),
         ("explain m.hlo --html no/such/folder", "cannot write"),
         ("bench script.py", "script.py:NAME"),
@@ -123,6 +123,15 @@ def test_a_script_runs_on_insitu_with_its_arguments_and_status(capsys):
     assert main(["run", "script.py", "fail"]) == 1
     error = capsys.readouterr().err
     assert "KeyError: 'its own fault'" in error and "runpy" not in error
+
+
+def test_a_script_s_profile_has_its_functions_and_their_steps(capsys):
+    assert main(["run", "--profile", "--trace", "t", "script.py"]) == 3
+    lines = capsys.readouterr().out.splitlines()
+    (row,) = (line.split() for line in lines if line.endswith("  bump"))
+    assert min(map(float, row[:2])) > 0 and row[3] == "1"
+    assert any("copy f32" in line and "helper.py:3" in line for line in lines)
+    assert json.loads(Path("t").read_text())["traceEvents"]
 
 
 def test_explain_reports_on_each_function_of_a_script(capsys):

@@ -90,8 +90,7 @@ def transformations_outside(mesh):
     result = jax.jit(lambda x: swap(x) + 1)(X)
     assert result.sharding.is_equivalent_to(rows(mesh), 2)
     assert np.array_equal(result, swapped + 1)
-    with pytest.raises(insitu.Error, match="can only be called"):
-        swap.lower(X)
+    assert np.array_equal(swap.lower(X).compile()(X), swapped)
 
 
 def plain_jit_while_enabled(mesh):

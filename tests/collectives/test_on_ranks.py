@@ -33,21 +33,8 @@ def test_two_ranks_match_jax(start):
     assert job.stdout.splitlines() == [f"passed {name}" for name in names], job.stderr
 
 
-def test_without_ranks_only_what_needs_no_other_device_runs(start):
-    script = """
-import jax, numpy as np, pytest, insitu
-from jax.sharding import Mesh, PartitionSpec as P
-specs = {"mesh": Mesh(jax.devices(), "x"), "in_specs": P("x"), "out_specs": P("x")}
-assert jax.jit(jax.shard_map(insitu.jit(lambda x: 2 * x), **specs))(np.ones(2)).sum() == 4
-alone = jax.sharding.NamedSharding(Mesh(jax.devices()[:1], "x"), P("x"))
-assert insitu.jit(lambda x: x.sum())(insitu.distributed.Shard(np.ones(3), alone)) == 3
-for talks in (lambda x: x + jax.lax.psum(x, "x"), lambda x: x + jax.lax.axis_index("x")):
-    inside = jax.shard_map(insitu.jit(talks), **specs)
-    for fn in (inside, insitu.jit(jax.shard_map(talks, **specs))):
-        with pytest.raises(insitu.Error, match="insitu run -n 2"):
-            jax.jit(fn)(np.ones(2))
-"""
-    job = start("-c", script, JAX_NUM_CPU_DEVICES="2")
+def test_without_ranks_threads_stand_for_the_devices(start):
+    job = start(Path(__file__).with_name("on_threads.py"), JAX_NUM_CPU_DEVICES="4")
     assert job.returncode == 0, job.stderr
 
 

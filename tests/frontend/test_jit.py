@@ -11,7 +11,7 @@ from jax import lax
 from support import assert_same
 
 import insitu
-from insitu.frontend import lowering
+from insitu.frontend import lowering, modules
 
 X = np.linspace(-1, 1, 12, dtype=np.float32)
 
@@ -143,21 +143,15 @@ def test_results_that_are_empty_constant_or_arguments():
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 @pytest.mark.parametrize("nest", [lambda fn: fn, jax.jit])
 def test_a_large_closed_over_array_is_not_printed(place, nest, monkeypatch):
-    table, texts, compile_source = (
-        place(np.arange(1e5, dtype=np.float32)),
-        [],
-        lowering.compile_source,
-    )
-    monkeypatch.setattr(
-        lowering,
-        "compile_source",
-        lambda text, *rest: texts.append(text) or compile_source(text, *rest),
-    )
+    table, texts, parse = place(np.arange(1e5, dtype=np.float32)), [], modules.parse
+    monkeypatch.setattr(modules, "parse", lambda text: texts.append(text) or parse(text))
     look_up = nest(lambda at: jnp.asarray(table)[at])
     assert (
         insitu.jit(lambda at: lax.fori_loop(0, 2, lambda _, x: x + look_up(at), 0.0))(777) == 1554
     )
-    assert len(texts[0]) < 50_000
+    with insitu.enabled():
+        assert jax.jit(lambda at: look_up(at) + 1)(777) == 778
+    assert max(map(len, texts)) < 50_000
 
 
 def test_disable_jit_runs_python(compiled):
@@ -257,6 +251,13 @@ def test_an_executable_outlives_the_caches_that_made_it():
     assert_same([run(X)], [X * 5])
 
 
+def test_a_compiled_function_takes_jax_s_fast_path(monkeypatch):
+    run = insitu.jit(lambda x: x * 5).lower(X).compile()
+    run(X)
+    monkeypatch.setattr(jax.stages.Compiled, "call", None)
+    assert_same([run(X)], [X * 5])
+
+
 def test_stages_and_pickling():
     fn = insitu.jit(smooth)
     assert fn.eval_shape(X).shape == ()
@@ -299,55 +300,6 @@ def test_bad_options():
         insitu.jit(3)
 
 
-def test_enabled_takes_over_functions_that_were_jitted_before(compiled):
-    earlier = jax.jit(lambda x: smooth(x))
-    want = earlier(X)
-    with insitu.enabled():
-        assert_like(earlier(X), want)
-        assert len(compiled) == 1
-        assert_like(jnp.cos(X), jnp.asarray(np.cos(X)))
-        assert len(compiled) == 1
-        assert lax.fori_loop(0, 4, lambda i, total: total + i, 0) == 6
-        assert_like(insitu.jit(lambda x: smooth(x))(X), want)
-        assert len(compiled) == 3
-    assert_like(earlier(X[:5]), smooth(X[:5]))
-    assert len(compiled) == 3
-
-
-def test_enabled_blocks_may_end_in_any_order(compiled):
-    first, second = insitu.enabled(), insitu.enabled()
-    first.__enter__(), second.__enter__()
-    for block in (first, second):
-        block.__exit__(None, None, None)
-        jax.jit(lambda x: x * 2)(X)
-        assert len(compiled) == 1
-
-
-def test_a_loop_outside_any_jit_is_not_traced_to_insitu_s_own_lines(compiled):
-    def step(_, x):
-        return x.at[0].set(1) + x[::-1]
-
-    with insitu.enabled():
-        lax.fori_loop(0, 20, step, jnp.zeros(500))
-    page = compiled[-1].executable.report.html()
-    assert "test_jit.py" in page and "scripts.py" not in page
-
-
-def test_enabled_keeps_donation_constants_keys_and_effects(capsys):
-    table = np.arange(1000.0, dtype=np.float32)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(x, key):
-        jax.debug.print("{}", x[1], ordered=True)
-        return x + table, key
-
-    x = jnp.ones(1000) + 0
-    with insitu.enabled():
-        y, _ = step(x, jax.random.key(0))
-    jax.effects_barrier()
-    assert x.is_deleted() and y[5] == 6 and capsys.readouterr().out == "1.0\n"
-
-
 def test_profile_names_the_line_and_counts_the_calls():
     def fn(x):
         return lax.fori_loop(0, 7, lambda _, x: jnp.sort(x)[::-1] * 2, x)
@@ -356,3 +308,19 @@ def test_profile_names_the_line_and_counts_the_calls():
     (sort,) = (step for step in profile.steps if "sort" in step.name)
     assert sort.calls == 7 and sort.seconds > 0 and "test_jit.py" in sort.source
     assert sort.name in str(profile)
+
+
+def test_profile_repeats_a_function_that_donates_and_gives_totals_by_kind():
+    x = jnp.ones((64, 64))
+    profile = insitu.profile(insitu.jit(lambda x: jnp.sort(x @ x), donate_argnums=0), x)
+    kinds = {total.kind: total for total in profile.kinds}
+    assert (kinds["dot"].calls, kinds["dot"].flops) == (1, 2 * 64**3) and not x.is_deleted()
+    assert kinds["routine"].bytes == 2 * x.nbytes
+    assert sum(total.seconds for total in profile.kinds) == pytest.approx(profile.seconds)
+    assert "GFLOP/s" in str(profile) and "GB/s" in str(profile)
+
+
+def test_profile_runs_a_function_with_effects_once():
+    seen = []
+    insitu.profile(lambda x: jax.debug.callback(seen.append, x), 1.0)
+    assert len(seen) == 1

@@ -72,6 +72,49 @@ def test_what_the_code_depends_on_is_in_the_key(folder, plans, monkeypatch, tmp_
     assert len(plans) == 5
 
 
+def test_a_moved_line_hits_the_cache_and_the_report_follows_it(folder, monkeypatch):
+    def report_after(blank_lines, value=1):
+        scope = {}
+        text = "\n" * blank_lines + f"poke = lambda x: x.at[3].set({value})"
+        exec(compile(text, "model.py", "exec"), scope)
+        return insitu.explain(scope["poke"], np.zeros(300, np.float32))
+
+    assert report_after(0).copies[0].source == "model.py:1"
+    entries = set(folder.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "prepared", None)
+        assert report_after(7).copies[0].source == "model.py:8"
+    assert set(folder.iterdir()) == entries
+    report_after(0, value=2)
+    assert len(set(folder.iterdir()) - entries) == 1
+
+
+def test_positions_in_hlo_are_not_in_the_key_but_strings_are(folder, plans):
+    def with_attributes(line, config=""):
+        more = f', metadata={{source_file="a}}.py" source_line={line}}}, backend_config="{config}"'
+        return insitu.compile(HLO.replace("steps, at)", "steps, at)" + more))
+
+    with_attributes(3)
+    moved = with_attributes(4)
+    assert len(plans) == 1 and moved.report.copies[0].source == "a}.py:4"
+    plans.clear()
+    with_attributes(3, ", metadata={1}"), with_attributes(3, ", metadata={2}")
+    assert len(plans) == 2
+
+
+def test_a_warm_script_imports_no_pass_and_compiles_nothing_with_xla(folder):
+    code = """
+        import jax
+        from insitu.frontend import stubs
+        if os.path.exists(os.environ["INSITU_CACHE"]):
+            stubs.Thread = None
+        with insitu.enabled() as run:
+            print(jax.numpy.linalg.cholesky(4 * jax.numpy.eye(200)).sum(), run.compiled > 0)
+        print(run.left_to_xla, "insitu.passes" in sys.modules)"""
+    assert in_child(code) == ["400.0", "True", "[]", "True"]
+    assert in_child(code) == ["400.0", "True", "[]", "False"]
+
+
 def test_callbacks_and_targets_are_bound_afresh(folder, plans, monkeypatch):
     def adding(amount):
         def add(x):

@@ -81,6 +81,11 @@ def describe_targets() -> str:
     return repr((sorted((name, is_native(name)) for name in TARGETS), on_gpu))
 
 
+def names_a_target(text: str) -> bool:
+    """Code that calls one depends on its source position too, which its errors give."""
+    return any(name in text for name in (*TARGETS, *GPU_TARGETS))
+
+
 def is_callout(inst: Instruction) -> bool:
     target = inst.attrs.get("custom_call_target")
     return inst.opcode in FEEDS or any(target in x for x in (JAX_CALLBACKS, TARGETS, GPU_TARGETS))

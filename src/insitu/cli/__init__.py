@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from insitu.errors import Error
@@ -22,9 +23,11 @@ _FILE_OR_FUNCTION = (
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        from insitu.cli import commands
-
-        status: int = getattr(commands, options.command)(options)
+        is_script = (
+            options.command == "run" and options.file.suffix == ".py" and options.ranks is None
+        )
+        home = "scripts" if is_script else "commands"  # A script may never need the compiler.
+        status: int = getattr(import_module(f"insitu.cli.{home}"), options.command)(options)
         sys.stdout.flush()
         return status
     except Error as error:
@@ -78,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     run.add_argument("--output", type=Path, metavar="NPZ", help="save the results, not print them")
     run.add_argument("-n", dest="ranks", type=int, metavar="RANKS", help="run on MPI ranks")
-    run.add_argument("--profile", action="store_true", help="print the time of each step")
+    run.add_argument("--profile", action="store_true", help="print where the time goes")
     run.add_argument("--trace", type=Path, metavar="JSON", help="write a trace for Perfetto")
     explain.add_argument(
         "--html", type=Path, metavar="PAGE", help="also write the report as a page"

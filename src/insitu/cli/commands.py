@@ -11,10 +11,10 @@ import numpy as np
 
 from insitu import exporter
 from insitu.backends import backend_named
-from insitu.cli import ranks
+from insitu.cli import ranks, scripts
 from insitu.cli.files import as_arguments, load_arrays, save_arrays, writing
-from insitu.cli.scripts import function_named_by, load_function, run_script
-from insitu.cpu.backend import CpuCommandBuffer
+from insitu.cli.scripts import function_named_by, load_function
+from insitu.cpu.commands import CpuCommandBuffer
 from insitu.errors import Error, needing_jax
 from insitu.executable import Executable, compile_source
 from insitu.hlo import Module, format_module
@@ -23,7 +23,6 @@ from insitu.options import Options
 from insitu.profiler import profile_of
 from insitu.report import Report, html_page
 
-_FOR_FILES_ONLY = ("input", "output", "profile", "trace", "stages")
 _EXPORT_OPTIONS = ("output", "target", "cpu", "threads", "rounding")
 
 
@@ -33,7 +32,7 @@ def run(options: Namespace) -> int:
 
 def _run(options: Namespace) -> int:
     if options.file.suffix == ".py":
-        return _run_script(options, [])
+        return scripts.run(options)
     arrays = load_arrays([ranks.own_path(path) for path in options.input])
     timed = bool(options.profile or options.trace)
     executable = _compile(options, timed)
@@ -52,7 +51,7 @@ def _run(options: Namespace) -> int:
     else:
         _print_results(results)
     if timed:
-        _show_profile(executable, options)
+        scripts.show_profile(profile_of(executable.commands), options)
     return 0
 
 
@@ -67,7 +66,7 @@ def _print_results(results: list[Array]) -> None:
 def explain(options: Namespace) -> int:
     reports: list[tuple[str, Report]] = []
     if options.file.suffix == ".py":
-        status = _run_script(options, reports)
+        status = scripts.run_script(options, lambda: scripts.reporting(options.file, reports))
         print("".join(f"\n{name}: {report}\n" for name, report in reports), end="")
         if not reports:
             print("insitu: the script compiled nothing", file=sys.stderr)
@@ -113,27 +112,6 @@ def _compile(options: Namespace, timed: bool = False) -> Executable:
     observe = _StagePrinter() if options.stages else None
     chosen = Options(options.collective_matmul, options.rounding)
     return compile_source(options.file, backend, observe, chosen)
-
-
-def _run_script(options: Namespace, reports: list[tuple[str, Report]]) -> int:
-    for name in _FOR_FILES_ONLY:
-        if getattr(options, name, None):
-            raise Error(f"--{name} is for a file of HLO, not for a script")
-    if chosen := Options(options.collective_matmul, options.rounding).changed():
-        raise Error(f"a script gives {' and '.join(chosen)} to insitu.jit")
-    if options.backend != "cpu":
-        raise Error("a script runs where JAX puts its arrays: choose with JAX_PLATFORMS")
-    wanted = reports if options.command == "explain" else None
-    return run_script(options.file, options.script_arguments, wanted)
-
-
-def _show_profile(executable: Executable, options: Namespace) -> None:
-    profile = profile_of(executable.commands)
-    if options.profile:
-        print(profile)
-    if options.trace:
-        with writing(options.trace):
-            profile.write_trace(options.trace)
 
 
 class _StagePrinter:

@@ -7,34 +7,77 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from insitu.errors import Error, needing_jax
-from insitu.hlo.shape import Array
-from insitu.report import Report
+from insitu.options import Options
+
+if TYPE_CHECKING:
+    from insitu.frontend.profiling import ScriptProfile
+    from insitu.frontend.programs import Compiled
+    from insitu.hlo.shape import Array
+    from insitu.profiler import Profile
+    from insitu.report import Report
+
+_FOR_FILES_ONLY = ("input", "output", "stages")
+_LOOPS = {"scan", "while"}
 
 
-def run_script(path: Path, arguments: list[str], reports: list[tuple[str, Report]] | None) -> int:
-    """Returns its exit status. `reports` gets one for each function that it compiles."""
+def run(options: Namespace) -> int:
+    if not (options.profile or options.trace):
+        return run_script(options, _enabled)
+    profiles: list[ScriptProfile] = []
 
-    def enable() -> None:
-        from insitu.frontend import lowering, scripts
+    def start() -> AbstractContextManager[None]:
+        from insitu.frontend.profiling import ScriptProfile
 
-        if reports is not None:
-            lowering.LISTENERS.append(
-                lambda x: reports.append((x.name + _caller_in(path), x.executable.report))
-            )
-        stack.enter_context(scripts.enabled())
+        profiles.append(ScriptProfile())
+        return profiles[0].recording()
 
-    sys.argv = [str(path), *arguments]
+    status = run_script(options, start)
+    for functions, steps in (profile.finish() for profile in profiles):
+        if options.profile:
+            print(f"\n{functions}\n")
+        show_profile(steps, options)
+    return status
+
+
+def _enabled() -> AbstractContextManager[object]:
+    from insitu.frontend.scripts import enabled
+
+    return enabled()
+
+
+def show_profile(profile: Profile, options: Namespace) -> None:
+    from insitu.cli.files import writing
+
+    if options.profile:
+        print(profile)
+    if options.trace:
+        with writing(options.trace):
+            profile.write_trace(options.trace)
+
+
+def run_script(options: Namespace, start: Callable[[], AbstractContextManager[object]]) -> int:
+    """Returns its exit status. `start` gives the block to run it in, once it has imported JAX."""
+    for name in _FOR_FILES_ONLY:
+        if getattr(options, name, None):
+            raise Error(f"--{name} is for a file of HLO, not for a script")
+    if chosen := Options(options.collective_matmul, options.rounding).changed():
+        raise Error(f"a script gives {' and '.join(chosen)} to insitu.jit")
+    if options.backend != "cpu":
+        raise Error("a script runs where JAX puts its arrays: choose with JAX_PLATFORMS")
+    path = options.file
+    sys.argv = [str(path), *options.script_arguments]
     try:
         with ExitStack() as stack:
-            _once_jax_is_imported(enable)
+            _once_jax_is_imported(lambda: stack.enter_context(start()))
             load_script(path, "__main__")
     except SystemExit as exit:
         if isinstance(exit.code, int | None):
@@ -42,6 +85,29 @@ def run_script(path: Path, arguments: list[str], reports: list[tuple[str, Report
         print(exit.code, file=sys.stderr)
         return 1
     return 0
+
+
+@contextmanager
+def reporting(script: Path, reports: list[tuple[str, Report]]) -> Iterator[None]:
+    """Adds one for each function that is compiled, but for JAX's own that have nothing to say."""
+    import jax
+
+    from insitu.frontend import lowering, scripts
+
+    homes = jax.numpy, jax.numpy.linalg, jax.lax, jax.nn, jax.random
+    operations = {name.removesuffix("_p") for home in homes for name in dir(home)} - _LOOPS
+
+    def note(compiled: Compiled) -> None:
+        name, report = compiled.name, compiled.executable.report
+        if report.copies or not (name in operations or name.startswith("_")):
+            reports.append((name + _caller_in(script), report))
+
+    lowering.LISTENERS.append(note)
+    try:
+        with scripts.enabled():
+            yield
+    finally:
+        lowering.LISTENERS.remove(note)
 
 
 def _caller_in(script: Path) -> str:
@@ -94,10 +160,11 @@ def load_function(path: Path, name: str, arrays: list[Array]) -> tuple[Any, Any]
     raise Error(f"{name} takes nothing, so it must return (function, arguments)")
 
 
-def _once_jax_is_imported(action: Callable[[], None]) -> None:
+def _once_jax_is_imported(action: Callable[[], object]) -> None:
     """JAX reads variables such as JAX_ENABLE_X64 on import, and a script may set them first."""
     if "jax" in sys.modules:
-        return action()
+        action()
+        return
     spec: Any = importlib.util.find_spec("jax")
     if spec is None:
         with needing_jax("running a script"):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from insitu.codegen.values import Value
 from insitu.hlo.shape import S64, Array
-from insitu.runtime.thunks import Thunk
+
+if TYPE_CHECKING:
+    from insitu.runtime.thunks import Thunk
 
 MAX_EVENTS = 100_000  # The totals go on after these.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from insitu.collectives.world import World
 from insitu.hlo import Module
@@ -58,7 +58,11 @@ class _Answers:
         return self.world.rank
 
     def nobody(self) -> Any:
-        return self.world.mpi.PROC_NULL
+        return self.world.nobody
+
+    def team(self) -> Any:
+        """Only threads that stand for the ranks have one."""
+        return cast(Any, self.world).team
 
     def place(self, groups: Groups) -> int:
         return next((g.index(self.rank()) for g in groups if self.rank() in g), 0)

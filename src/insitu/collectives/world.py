@@ -116,6 +116,7 @@ class World:
         self.communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)  # So native code checks nothing.
         self.rank: int = self.communicator.rank
         self.size: int = self.communicator.size
+        self.nobody: int = mpi.PROC_NULL
         machine = self.communicator.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank: int = machine.rank
         machine.Free()

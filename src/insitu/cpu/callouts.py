@@ -67,7 +67,7 @@ class Binding:
             fields[calls.VALUES] = call.values.ctypes.data
             fields[calls.SOURCES] = call.sources.ctypes.data
             fields[calls.IS_TYPED] = callout.is_typed
-        self.words = np.array([fields.get(n, 0) for n in range(calls.IS_TYPED + 1)], np.uint64)
+        self.words = np.array([fields.get(n, 0) for n in range(calls.BINDING_WORDS)], np.uint64)
 
 
 def _on_pointers(callout: Callout, call: PythonCall) -> Any:

@@ -6,18 +6,14 @@ processes, and lets Python see signals and give up on a rank that never answers.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from insitu.codegen.function import Function, Values
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Operand, Value
 from insitu.collectives.link import Link
-from insitu.collectives.world import world_of
 from insitu.cpu.launch import Site
 from insitu.cpu.support import calls
 from insitu.cpu.support.system import now
@@ -44,7 +40,6 @@ _UNITS = {8: "UINT64_T", 4: "UINT32_T", 1: "BYTE"}
 _REQUEST_BYTES, _STATUS_BYTES = 8, 64  # enough for any library
 _SPINS, _NAP_MICROSECONDS = 100, 20
 _AWAKE_NANOSECONDS, _TICK_NANOSECONDS = 20_000_000, 200_000_000
-_BINDING_WORDS = calls.IS_TYPED + 1  # The table starts with a call-out's binding, for long waits.
 
 
 def _is_direct(inst: Instruction, network: Network) -> bool:
@@ -164,7 +159,7 @@ class Calls:
         return count
 
     def word(self, *need: Any) -> Value:
-        place = _BINDING_WORDS + self.link.place_of(*need)
+        place = calls.BINDING_WORDS + self.link.place_of(*need)
         return self.f.load(self.table.offset(place, S64), S64)
 
     def call(self, name: str, *arguments: Operand) -> None:
@@ -201,20 +196,3 @@ def _wait(unit: Unit) -> Function:
     with f.loop(0, count) as each:
         until_done(requests.offset(each.index * _REQUEST_BYTES), [f.index(0)] * 3, idle)
     return f
-
-
-class Connection:
-    """A program's link, in this process. `words` is filled in before the first call."""
-
-    def __init__(self, link: Link) -> None:
-        self.link, self.words = link, np.zeros(_BINDING_WORDS + len(link.needs), np.uint64)
-        self._on_tick = lambda waited: world_of(link.ranks).check_patience(waited * 1e-9)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        world = world_of(self.link.ranks)
-        with world.running(self.link.digest):
-            if not self.words[calls.PYTHON]:
-                self.words[_BINDING_WORDS:] = self.link.words(world)
-                self.words[calls.PYTHON] = id(self._on_tick)
-            yield

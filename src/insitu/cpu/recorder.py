@@ -21,6 +21,7 @@ from insitu.collectives.link import Link
 from insitu.cpu import bulk
 from insitu.cpu.callouts import emit_callout, emit_rng_state
 from insitu.cpu.collectives import NETWORK, Calls
+from insitu.cpu.commands import ENTRY, EXTERNALS, External
 from insitu.cpu.launch import Routine, Site
 from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
@@ -33,18 +34,14 @@ from insitu.cpu.support.system import now
 from insitu.cpu.timing import note_time
 from insitu.hlo import HloError, Instruction
 from insitu.hlo.ops import AMONG_DEVICES
-from insitu.hlo.shape import PRED, Array
+from insitu.hlo.shape import PRED
 from insitu.memory.buffers import POINTER_BYTES, Buffer, Space
 from insitu.passes.collectives import Network
 from insitu.runtime import thunks as t
 from insitu.runtime.program import Program
 
-ENTRY, EXTERNALS = "run", "externals"
 STACK_ARENA_BYTES = 16 * 1024
 MAX_THUNKS_PER_FUNCTION = 64  # LLVM's time grows faster than a function does.
-
-# What is outside the code. A string is the rng's state.
-External = Array | Callout | Link | Timings | str
 
 
 def routine_for(inst: Instruction) -> Routine:
@@ -60,13 +57,18 @@ class Recording:
     """The IR of a program. Whoever loads it fills its table with pointers to `externals`."""
 
     def __init__(
-        self, program: Program, unit: Unit, timed: bool = False, network: Network = NETWORK
+        self,
+        program: Program,
+        unit: Unit,
+        timed: bool = False,
+        network: Network = NETWORK,
+        calls: type[Calls] = Calls,
     ) -> None:
         self.program, self.unit = program, unit
         self.externals: list[External] = []
         self.timings = Timings() if timed else None
         self._numbers: dict[Hashable, int] = {}
-        self.link, self.network = Link.of(program.module), network
+        self.link, self.network, self.calls = Link.of(program.module), network, calls
         self.has_arena_on_stack = program.arena.size <= STACK_ARENA_BYTES
         self.define_entry(self._define_body())
 
@@ -147,9 +149,9 @@ class _Recorder:
                 emit_region(region.addresses, thunk, region.call_out)
                 self.call(region)
             case t.StartThunk():
-                self.among_ranks(thunk.done, Calls.start)
+                self.among_ranks(thunk.done, self.recording.calls.start)
             case t.OperationThunk() if thunk.instruction.opcode in AMONG_DEVICES:
-                self.among_ranks(thunk, Calls.finish)
+                self.among_ranks(thunk, self.recording.calls.finish)
             case t.RoutineThunk():
                 self.routine(inner_site(self.site(thunk)))
             case t.OperationThunk():
@@ -187,7 +189,8 @@ class _Recorder:
         link, network = self.recording.link, self.recording.network
         assert link
         resume = hold_interrupts(self.f)
-        emit(Calls(self.site(thunk), link, self.recording.external(self.f, Link, link), network))
+        table = self.recording.external(self.f, Link, link)
+        emit(self.recording.calls(self.site(thunk), link, table, network))
         resume()
 
     def call_out(self, inst: Instruction, pointers: Values) -> None:

@@ -16,9 +16,10 @@ from insitu.codegen.values import POINTER, Value
 from insitu.collectives.link import Link
 from insitu.cpu import native
 from insitu.cpu.backend import check_stack
+from insitu.cpu.commands import ENTRY, External
+from insitu.cpu.lapack_symbols import SYMBOL_PREFIX
 from insitu.cpu.launch import on_stack
-from insitu.cpu.linalg.library import SYMBOL_PREFIX
-from insitu.cpu.recorder import ENTRY, External, Recording
+from insitu.cpu.recorder import Recording
 from insitu.cpu.support import LINE, RUN_TASKS, pace, pool
 from insitu.cpu.support.interrupts import ALLOW_INTERRUPTS
 from insitu.cpu.support.system import flush_subnormals

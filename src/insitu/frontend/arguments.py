@@ -9,12 +9,11 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from insitu.report.facts import Argument
+if TYPE_CHECKING:
+    from insitu.report.facts import Argument
 
-_CLOSED_OVER = Argument("a closed-over array", is_closed_over=True)
-_UNNAMED = Argument("one of the arguments")  # JAX drops all names in `grad`, or given a reference.
 _PATH = re.compile(r"(\w*)(?:\[(\d+)\])?")
 
 
@@ -28,19 +27,21 @@ def positional_names(fn: Callable[..., Any]) -> tuple[str, ...]:
     return tuple("*" * (each.kind is each.VAR_POSITIONAL) + each.name for each in positional)
 
 
-def arguments_of(jaxpr: Any, positional: Sequence[str], leading: int) -> list[Argument]:
-    """`leading` counts the tokens and the constants that come before the jaxpr's own inputs."""
-    paths = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
-    own = [_argument(path, positional) if any(paths) else _UNNAMED for path in paths]
-    return [_CLOSED_OVER] * leading + own
+def arguments_of(paths: Sequence[str | None], positional: Sequence[str]) -> list[Argument]:
+    """None is for a token or a constant. JAX drops all names in `grad`, or given a reference."""
+    from insitu.report.facts import Argument  # Only a report waits for this import.
 
+    def argument(path: str | None) -> Argument:
+        if path is not None and not has_names:
+            return Argument("one of the arguments")
+        if not path or not (start := _PATH.match(path)):
+            return Argument("a closed-over array", is_closed_over=True)
+        name, index = start.groups()
+        if name in positional:
+            return Argument(f"argument {positional.index(name)} ({path})")
+        if index and f"*{name}" in positional:
+            return Argument(f"argument {len(positional) - 1 + int(index)} ({path})")
+        return Argument(f"argument {path}")
 
-def _argument(path: str | None, positional: Sequence[str]) -> Argument:
-    if not path or not (start := _PATH.match(path)):
-        return _CLOSED_OVER
-    name, index = start.groups()
-    if name in positional:
-        return Argument(f"argument {positional.index(name)} ({path})")
-    if index and f"*{name}" in positional:
-        return Argument(f"argument {len(positional) - 1 + int(index)} ({path})")
-    return Argument(f"argument {path}")
+    has_names = any(paths)
+    return list(map(argument, paths))

@@ -1,70 +1,58 @@
-"""Makes jax 0.10 pass large closed-over arrays as arguments, as later versions do by themselves.
+"""Takes a module's large constants past its conversion to HLO, which would print them as text.
 
-Otherwise they would be printed as text and parsed again. It can hoist a literal from any depth,
-behind a flag, but its tracer makes constants and not literals of them.
+jax 0.10 makes such a constant of each closed-over array, and any version does in an export.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from jax._src import config, core
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from insitu.hlo import Module
+
+MIN_BYTES = 1 << 14
+_TARGET = "insitu.constant."
 
 
-@contextmanager
-def hoisting_constants(jaxpr: Any) -> Iterator[Any]:
-    """Gives the jaxpr to lower, inside the block."""
-    is_needed = hasattr(core, "ClosedJaxpr") and not config.use_simplified_jaxpr_constants.value
-    rewritten = _with_literals(jaxpr, {}) if is_needed else jaxpr
-    if rewritten is jaxpr:
-        yield jaxpr
-    else:
-        with config.use_simplified_jaxpr_constants(True):
-            yield rewritten
+def lift_constants(bytecode: bytes) -> tuple[bytes, dict[str, bytes]]:
+    """Puts a custom call in the place of each, and gives their bytes by its target."""
+    lifted: dict[str, bytes] = {}
+    if len(bytecode) < MIN_BYTES:
+        return bytecode, lifted
+    found = []
+
+    def note(operation: Any) -> Any:
+        found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context():
+        module = ir.Module.parse(bytecode)
+        module.operation.walk(note, op_class=stablehlo.ConstantOp)
+        for constant in found:
+            if len(data := _bytes_of(constant.attributes["value"])) >= MIN_BYTES:
+                lifted[target := f"{_TARGET}{len(lifted)}"] = data
+                with ir.InsertionPoint(constant), constant.location:
+                    call = stablehlo.CustomCallOp([constant.result.type], [], target)
+                constant.result.replace_all_uses_with(call.result)
+                constant.erase()
+        return mlir.module_to_bytecode(module) if lifted else bytecode, lifted
 
 
-def _with_literals(value: Any, done: dict[int, Any]) -> Any:
-    """Of a jaxpr or of an equation's parameter. What needs no change is returned as it is."""
-    if type(value) is tuple:
-        parts = [_with_literals(part, done) for part in value]
-        return value if _are_same(parts, value) else tuple(parts)
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return value
-    if id(value) not in done:
-        done[id(value)] = (
-            _open(value, {}, done) if type(value) is core.Jaxpr else _closed(value, done)
-        )
-    return done[id(value)]
+def _bytes_of(value: Any) -> bytes:
+    try:
+        return b"" if value.is_splat else np.asarray(memoryview(value)).tobytes()
+    except (AttributeError, TypeError, ValueError, BufferError):  # MLIR gives only some types.
+        return b""
 
 
-def _closed(closed: Any, done: dict[int, Any]) -> Any:
-    consts = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-    literals = {variable: core.Literal(value, variable.aval) for variable, value in consts.items()}
-    returned = set(map(id, closed.jaxpr.outvars))
-    literals = {v: x for v, x in literals.items() if core.is_hoistable(x) and id(v) not in returned}
-    jaxpr = _open(closed.jaxpr, literals, done)
-    if jaxpr is closed.jaxpr:
-        return closed
-    return core.ClosedJaxpr(jaxpr, [consts[variable] for variable in jaxpr.constvars])
-
-
-def _open(jaxpr: Any, literals: dict[Any, Any], done: dict[int, Any]) -> Any:
-    def rewrite(equation: Any) -> Any:
-        params = {name: _with_literals(value, done) for name, value in equation.params.items()}
-        if not literals and _are_same(params.values(), equation.params.values()):
-            return equation
-        given = [x if type(x) is core.Literal else literals.get(x, x) for x in equation.invars]
-        return equation.replace(invars=given, params=params)
-
-    equations = list(map(rewrite, jaxpr.eqns))
-    if _are_same(equations, jaxpr.eqns):
-        return jaxpr
-    return jaxpr.replace(
-        constvars=[v for v in jaxpr.constvars if v not in literals], eqns=equations
-    )
-
-
-def _are_same(these: Any, those: Any) -> bool:
-    return all(this is that for this, that in zip(these, those, strict=True))
+def restore_constants(module: Module, lifted: dict[str, bytes]) -> Module:
+    for computation in module.computations if lifted else ():
+        for inst in computation.instructions:
+            if data := lifted.get(inst.attrs.get("custom_call_target", "")):
+                literal = np.frombuffer(data, inst.shape.dtype.numpy).reshape(inst.shape.dims)
+                inst.opcode, inst.attrs = "constant", {"literal": literal}
+    return module

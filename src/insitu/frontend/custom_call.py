@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jax._src.interpreters import mlir
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -21,21 +20,28 @@ def emit_call(
 ) -> list[Any]:
     operands = [_unpack(operand) for operand in operands]
     types = [_with_bits(each, 8) if _bits(each) < 8 else each for each in result_types]
-    call = mlir.custom_call(
+    call = stablehlo.CustomCallOp(
+        types,
+        operands,
         target,
-        result_types=types,
-        operands=operands,
-        backend_config={"program": mlir.ir_attribute(np.int64(ticket))},
         has_side_effect=has_effects,
-        operand_output_aliases=aliases,
-        operand_layouts=[_row_major(operand.type) for operand in operands],
-        result_layouts=[_row_major(each) for each in types],
+        backend_config=ir.StringAttr.get(""),
+        operand_layouts=ir.ArrayAttr.get([_row_major(operand.type) for operand in operands]),
+        result_layouts=ir.ArrayAttr.get([_row_major(each) for each in types]),
+        output_operand_aliases=ir.ArrayAttr.get(
+            [
+                stablehlo.OutputOperandAlias.get([result] * (len(types) > 1), operand, [])
+                for operand, result in aliases.items()
+            ]
+        ),
     )
+    call.attributes["mhlo.backend_config"] = ir.Attribute.parse(f"{{program = {ticket} : i64}}")
     return [_pack(result, each) for result, each in zip(call.results, result_types, strict=True)]
 
 
-def _row_major(type: Any) -> list[int]:
-    return list(reversed(range(getattr(type, "rank", 0))))
+def _row_major(type: Any) -> Any:
+    axes: Any = np.arange(getattr(type, "rank", 0), dtype=np.int64)[::-1].copy()
+    return ir.DenseIntElementsAttr.get(axes, type=ir.IndexType.get())
 
 
 def _bits(type: Any) -> int:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxlib
-from jax._src.lib import xla_client
 
-from insitu import jax_gpu_targets
+from insitu import jax_gpu_targets, jax_internals
 from insitu.callouts.callout import (
     GPU_TARGETS,
     TARGETS,
@@ -22,16 +21,16 @@ from insitu.callouts.callout import (
 )
 from insitu.callouts.native import says_it_can_be_captured
 
-_CUSTOM_CALL = re.compile(r'custom_call_target="([^"]+)"')
+_CUSTOM_CALL = re.compile(r'custom_call(?:_target=| @)(?:"([^"]+)"|([\w.$]+))')
 _JAXLIB_PREFIXES = ("lapack_", "cpu_", "xla_", "tridiagonal_")
 _PLUGINS = {"jax_cuda12_plugin", "jax_cuda13_plugin"}
 
 
 def adopt_ffi_targets(text: str) -> None:
-    """Those that this HLO calls, unless insitu has been told of others."""
-    called = set(_CUSTOM_CALL.findall(text))
+    """Those that this HLO or StableHLO calls, unless insitu has been told of others."""
+    called = set(map("".join, _CUSTOM_CALL.findall(text)))
     if unknown := called - TARGETS.keys():
-        known = xla_client.custom_call_targets("cpu")
+        known = jax_internals.ffi_targets("cpu")
         for name in unknown & known.keys():
             if capsule := _users_code(name, known[name]):
                 register_native(name, NativeTarget(capsule_address(capsule), capsule))

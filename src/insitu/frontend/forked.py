@@ -7,56 +7,52 @@ again. So there insitu compiles whatever JAX would give to XLA, and calls it fro
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, stages
-from jax._src.interpreters import pxla
-from jax._src.lib import _jax
 
-from insitu.cache import once
-from insitu.cpu.backend import CpuBackend
+from insitu import jax_internals
 from insitu.cpu.support import LINE
 from insitu.cpu.support.python import take_failure
 from insitu.errors import Error
-from insitu.forks import once_xla_is_lost
-from insitu.frontend import lowering
+from insitu.executable import Executable
+from insitu.frontend.marks import Mark, tickets_of
+from insitu.frontend.modules import compile_module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, Array
+from insitu.jax_internals import CalledFromPython, Lowering
 
 _DISPATCH_COPIES_ON_THREADS = jax.__version_info__ < (0, 12)
-_put_on_devices = pxla.batched_device_put
 
 
-@once
-def install() -> None:
-    once_xla_is_lost(_take_over)
+def take_over() -> None:
+    jax_internals.wrap("compile_lowering", _compile)
+    jax_internals.wrap("put_on_devices", _put_without_copying)
+    jax_internals.forget_fast_paths()  # They go straight to XLA.
 
 
-def _take_over() -> None:
-    pxla.MeshComputation.compile = _compile  # type: ignore[method-assign,assignment]
-    pxla.batched_device_put = _put_without_copying  # type: ignore[assignment]
-    _jax.PjitFunctionCache.clear_all()  # JAX's fast dispatch goes straight to XLA.
+def _compile(_: Any, computation: Any, *__: Any, **___: Any) -> Any:
+    if "in_child" not in vars(computation):
+        computation.in_child = _executable_for(jax_internals.lowering_of(computation))
+    return computation.in_child
 
 
-def _compile(computation: Any, *_: Any, **__: Any) -> Any:
-    if "_in_child" not in vars(computation):
-        computation._in_child = _executable_for(computation)
-    return computation._in_child
-
-
-def _executable_for(computation: Any) -> Any:
+def _executable_for(lowering: Lowering) -> Any:
     """What the parent compiled serves if XLA runs it on the calling thread, or insitu cannot."""
-    parents, facts = computation._executable, computation.compile_args
-    if parents is not None and facts["host_callbacks"]:  # as every `insitu.jit` function has
+    parents, module = lowering.executable, lowering.module
+    if parents is not None and (lowering.callbacks or tickets_of(module)):
         return _ThroughPython(parents) if _DISPATCH_COPIES_ON_THREADS else parents
     try:
-        return _Executable(computation.stablehlo(), facts)
+        if lacking := _what_needs_xla(lowering):
+            raise Error(f"{lacking} cannot be used after a fork: use the `spawn` start method")
+        executable = compile_module(module, lowering.callbacks, Mark(""))
     except Error:
         if parents is None:
             raise
         return parents
+    return CalledFromPython(lowering, partial(_run, lowering, executable))
 
 
 class _ThroughPython:
@@ -69,10 +65,12 @@ class _ThroughPython:
         return getattr(self._executable, name)
 
 
-def _put_without_copying(aval: Any, sharding: Any, parts: Any, *rest: Any, **named: Any) -> Any:
+def _put_without_copying(
+    put: Callable[..., Any], aval: Any, sharding: Any, parts: Any, *rest: Any, **named: Any
+) -> Any:
     """XLA takes an array as it is only if it is aligned, and may otherwise copy it on a thread."""
     parts = [_aligned(part) if isinstance(part, np.ndarray) else part for part in parts]
-    return _put_on_devices(aval, sharding, parts, *rest, **named)
+    return put(aval, sharding, parts, *rest, **named)
 
 
 def _aligned(array: Array) -> Array:
@@ -84,45 +82,29 @@ def _aligned(array: Array) -> Array:
     return copy
 
 
-class _Executable(stages.Executable):
-    """What JAX uses of a `MeshExecutable`. It copies a donated argument, and leaves it alive."""
-
-    def __init__(self, module: Any, facts: dict[str, Any]) -> None:
-        if lacking := _what_needs_xla(facts):
-            raise Error(f"{lacking} cannot be used after a fork: use the `spawn` start method")
-        self._facts, self._tokens = facts, len(facts["ordered_effects"])
-        self._run = lowering.compile_module(module, facts, CpuBackend())
-
-    def create_cpp_call(self, params: Any) -> None:
-        return None
-
-    def shard_const_args(self, constants: Sequence[Any]) -> list[Any]:
-        return list(constants)
-
-    def call(self, *arguments: Any) -> list[Any]:
-        kept = [x for n, x in enumerate(arguments) if n in self._facts["kept_var_idx"]]
-        avals = self._facts["global_out_avals"]
-        closed_over, owners = self._facts.get("mut") or ([], [None] * len(avals))
-        given = [x._refs._buf if isinstance(x, jax.Ref) else x for x in (*kept, *closed_over)]
-        try:
-            leaves = self._run(*[None] * self._tokens, *map(_as_numpy, given))
-        except Error as error:
-            raise take_failure(str(error)) or error from None
-        results = []
-        for leaf, aval, owner in zip(leaves[self._tokens :], avals, owners, strict=True):
-            if owner is None:
-                results.append(_as_jax(leaf, aval, self._facts["committed"]))
-            else:  # the new contents of a mutable array
-                given[owner]._replace_with(_as_jax(leaf, aval, given[owner].committed))
-        return results
-
-    unsafe_call = call
+def _run(lowering: Lowering, executable: Executable, arguments: list[Any]) -> list[Any]:
+    """It copies a donated argument, and leaves it alive."""
+    inputs = (*arguments, *lowering.references)
+    given = [jax_internals.contents_of(x) if isinstance(x, jax.Ref) else x for x in inputs]
+    try:
+        leaves = executable(*[None] * lowering.tokens, *map(_as_numpy, given))[lowering.tokens :]
+    except Error as error:
+        raise take_failure(str(error)) or error from None
+    results = []
+    for leaf, aval, owner in zip(leaves, lowering.out_avals, lowering.owners, strict=True):
+        if owner is None:
+            results.append(_as_jax(leaf, aval, lowering.is_committed))
+        else:
+            jax_internals.replace_contents(
+                given[owner], _as_jax(leaf, aval, given[owner].committed)
+            )
+    return results
 
 
-def _what_needs_xla(facts: dict[str, Any]) -> str | None:
-    if facts["backend"].platform != "cpu" or facts["num_devices"] > 1:
+def _what_needs_xla(lowering: Lowering) -> str | None:
+    if lowering.platform != "cpu" or lowering.device_count > 1:
         return "a GPU, or several devices,"
-    for aval in (*facts["global_in_avals"], *facts["global_out_avals"]):
+    for aval in (*lowering.in_avals, *lowering.out_avals):
         if (dtype := DTYPE_OF_NUMPY.get(aval.dtype)) and dtype.bits in (2, 4):  # XLA packs these.
             return f"an argument or a result of type {aval.dtype}"
     return None
@@ -141,7 +123,12 @@ def _as_jax(result: Array, aval: Any, committed: bool) -> Any:
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)
     device = jax.local_devices(backend="cpu")[0]
-    sharding, physical = jax.sharding.SingleDeviceSharding(device), core.physical_aval(aval)
-    array = _put_without_copying(physical, sharding, [result], [device], committed)
+    sharding, physical = (
+        jax.sharding.SingleDeviceSharding(device),
+        jax_internals.physical_aval(aval),
+    )
+    array = jax_internals.put_on_devices(
+        physical, sharding, [_aligned(result)], [device], committed
+    )
     is_key = jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
-    return jax.random.wrap_key_data(array, impl=aval.dtype._impl) if is_key else array
+    return jax.random.wrap_key_data(array, dtype=aval.dtype) if is_key else array

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from functools import cache
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -12,13 +13,16 @@ from insitu.codegen.function import Function, Values
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu import native
-from insitu.cpu.backend import CpuBackend, CpuCommandBuffer
+from insitu.cpu.commands import CpuCommandBuffer
 from insitu.cpu.support.postponing import POSTPONE_SIGNALS
 from insitu.cpu.support.system import Shared
 from insitu.executable import Executable
 from insitu.frontend import programs
 from insitu.hlo.shape import S32, S64
 from insitu.memory.buffers import POINTER_BYTES
+
+if TYPE_CHECKING:
+    from insitu.runtime.program import Backend
 
 TARGET = "insitu_run"
 
@@ -36,8 +40,13 @@ _METADATA_MAJOR, _METADATA_MINOR, _VERSION = 24, 28, (0, 3)
 _API_ERROR_CREATE, _ERROR_ARGS_BYTES, _ABORTED = 48, 28, 10
 
 
-def backend(mode: str) -> CpuBackend:
-    return CpuBackend(timed=mode == "timed")
+def backend(mode: str) -> Backend | None:
+    """None is the usual one, which only a compile has to import."""
+    if mode != "timed":
+        return None
+    from insitu.cpu.backend import CpuBackend
+
+    return CpuBackend(timed=True)
 
 
 def connect(executable: Executable) -> tuple[str, int]:
@@ -101,7 +110,8 @@ def _call(row: Value, table: Value, frame: Value) -> Value:
     f = row.f
     program = f.load(row.offset(programs.ADDRESS, S64), POINTER)
     donates = f.load(row.offset(programs.DONATES, S64), S64).differs(0)
-    message = f.call_for(POINTER, program, table, frame)  # A GPU's asks the frame for its stream.
+    context = f.load(row.offset(programs.CONTEXT, S64), POINTER)
+    message = f.call_for(POINTER, program, table, frame, context)  # The frame has a GPU's stream.
     f.when(donates & message.equals(0), lambda: f.call(POSTPONE_SIGNALS))
     return message
 

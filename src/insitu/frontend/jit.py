@@ -1,4 +1,4 @@
-"""`insitu.jit`, `insitu.explain` and `insitu.profile`.
+"""`insitu.jit` and `insitu.explain`.
 
 `insitu.jit(fn)` is a `jax.jit` whose whole body is one marked `jax.jit` of `fn`, which lowers to
 one call into insitu's native code. JAX supplies pytrees, static arguments, transformations and its
@@ -14,21 +14,23 @@ import types
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from insitu import jax_internals
 from insitu.collectives.world import abort_on_uncaught_errors, is_launched
 from insitu.errors import Error
 from insitu.executable import Executable
-from insitu.frontend import enclosing, forked, lowering
+from insitu.frontend import lowering, programs, seam
 from insitu.frontend.arguments import positional_names
 from insitu.frontend.failures import with_own_failures
-from insitu.frontend.marks import Mark
-from insitu.frontend.sharded import RankProgram, Sharded
+from insitu.frontend.marks import Mark, mark_of, tickets_of
 from insitu.options import CollectiveMatmul, Options, Rounding
-from insitu.profiler import Profile, profile_of
-from insitu.report import Report
+
+if TYPE_CHECKING:
+    from insitu.frontend.sharded import Sharded
+    from insitu.report import Report
 
 Function = Callable[..., Any]
 
@@ -39,7 +41,7 @@ ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "dona
 class _Jits(NamedTuple):
     outer: Any
     inner: Any  # the marked one
-    sharded: Sharded
+    sharded: Sharded | None  # on ranks
 
 
 # For each live function, by id, what has been made of it: `jit(f)(x)` in a loop compiles once.
@@ -69,9 +71,8 @@ class Jitted:
         self._fn, self._mode, self._options = _first_equal(fn), mode, options
         self._jits = _shared_jits(self._fn, mode, options)
         self._guarded = with_own_failures(self._jits.outer)
-        if is_launched():
+        if self._jits.sharded:
             abort_on_uncaught_errors()
-            enclosing.install()
             self._guarded = functools.partial(self._jits.sharded.call, self._guarded)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -98,7 +99,7 @@ class Jitted:
 
     def _cache_size(self) -> int:
         """Private in JAX, but it is how projects test that nothing compiles twice."""
-        return int(self._jits.outer._cache_size())
+        return jax_internals.cache_size(self._jits.outer)
 
 
 def _first_equal(fn: Function) -> Function:
@@ -131,13 +132,16 @@ def _new_jits(
     **options: Any,
 ) -> _Jits:
     own = Options(collective_matmul, rounding)
-    lowering.install()
-    forked.install()
+    seam.install()
     name, weak = _name_of(fn), weakref.proxy(fn)
     mark = Mark(name, mode, own, positional_names(fn))
     inner_options = {key: options[key] for key in ARGUMENT_OPTIONS if key in options}
     inner = jax.jit(stand_in_for(fn, weak, str(mark)), **inner_options)
     outer = jax.jit(stand_in_for(fn, inner, name), **options)
+    if not is_launched():
+        return _Jits(outer, inner, None)
+    from insitu.frontend.sharded import Sharded
+
     options["keep_unused"] = True
     whole = jax.jit(stand_in_for(fn, weak, lowering.SHARDED), **options)
     return _Jits(outer, inner, Sharded(whole, mark))
@@ -164,23 +168,10 @@ def stand_in_for(fn: Function, call: Function, name: str) -> Function:
 
 def explain(fn: Function, /, *args: Any, **kwargs: Any) -> Report:
     """Compile `fn` for these arguments without running it, and report its copies and memory."""
-    jitted = _in_mode(fn, "")
-    program: RankProgram | None = None
-    if jax.device_count() > 1:  # Finding out whether it is sharded takes a lowering of its own.
-        program = jitted._jits.sharded.program_for(args, kwargs)[0]
-    return (program.executable if program else _executable(jitted.lower(*args, **kwargs))).report
+    return executable_of(in_mode(fn, ""), args, kwargs).report
 
 
-def profile(fn: Function, /, *args: Any, **kwargs: Any) -> Profile:
-    """Compile `fn` with a clock around each step, and run it once."""
-    timed = _in_mode(fn, "timed")
-    commands = _executable(timed.lower(*args, **kwargs)).commands
-    jax.block_until_ready(timed(*args, **kwargs))
-    jax.effects_barrier()
-    return profile_of(commands)
-
-
-def _in_mode(fn: Function, mode: str) -> Jitted:
+def in_mode(fn: Function, mode: str) -> Jitted:
     fn, options = unwrapped(fn)
     return Jitted(fn, mode, options)
 
@@ -189,13 +180,19 @@ def unwrapped(fn: Any) -> tuple[Function, dict[str, Any]]:
     """A function that has been through either `jit` keeps its static and donated arguments."""
     if isinstance(fn, Jitted):
         return fn._fn, fn._options
-    if info := getattr(type(fn), "trace", None) and getattr(fn, "_jit_info", None):
-        return fn._fun, {key: getattr(info, key) for key in ARGUMENT_OPTIONS}
+    if type(fn) is type(jax.jit(abs)):
+        return jax_internals.jit_arguments(fn, ARGUMENT_OPTIONS)
     return fn, {}
 
 
-def _executable(lowered: Any) -> Executable:
-    for callback in lowered._lowering.compile_args["host_callbacks"]:
-        if isinstance(callback, lowering.Compiled):
-            return callback.executable
+def executable_of(jitted: Jitted, args: Any, kwargs: Any) -> Executable:
+    sharded = jitted._jits.sharded
+    if executable := sharded and sharded.executable_for(args, kwargs):
+        return executable
+    lowered = jitted.lower(*args, **kwargs)
+    module = lowered.compiler_ir()
+    if mark_of(module):  # For several devices, so compiled only now.
+        lowered.compile()
+    for ticket in tickets_of(module)[-1:]:
+        return programs.with_ticket(ticket).executable
     raise Error("the function has no result and no effect, so there is nothing to compile")

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src.interpreters import mlir
+from jax.interpreters import mlir
 
+from insitu import jax_internals
 from insitu.errors import Error
 from insitu.frontend.jit import ARGUMENT_OPTIONS, Function, stand_in_for, unwrapped
-from insitu.frontend.lowering import EXPORTED, hlo_text
+from insitu.frontend.lowering import EXPORTED
 from insitu.frontend.marks import options_for
+from insitu.frontend.modules import has_dynamic_shapes, hlo_text
 from insitu.options import Options
 
 # `jax.export` lowers with these too, but then refuses calls that insitu compiles, such as `gesvd`.
@@ -39,12 +41,12 @@ def lower_whole(fn: Function, args: Sequence[Any], jit_options: dict[str, Any]) 
         options = {old: value for old, value in options.items() if not old.startswith(kind)}
     own_module = stand_in_for(fn, fn, EXPORTED)
     traced = jax.jit(own_module, keep_unused=True, **options, **jit_options).trace(*args)
-    lowered = traced.lower(lowering_platforms=("cpu",), _private_parameters=_STANDING_ALONE)
+    lowered = jax_internals.lower_with(traced, "cpu", _STANDING_ALONE)
     module: Any = lowered.compiler_ir("stablehlo")
     counts = (module.operation.attributes[f"mhlo.num_{x}"] for x in ("partitions", "replicas"))
     if any(count.value > 1 for count in counts):
         raise Error("cannot export a function for several devices, or one with collectives")
     names = traced.jaxpr.jaxpr.debug_info
     arguments, results = list(names.arg_names or ()), list(names.result_paths or ())
-    text = hlo_text(module, lowered._lowering.compile_args)
+    text = hlo_text(mlir.module_to_bytecode(module), has_dynamic_shapes(str(module)))
     return Whole(text, options_for(module, Options.of(own)), arguments, results)

@@ -1,88 +1,73 @@
-"""`insitu.enabled`: every `jax.jit` runs on insitu, whenever and by whom it was made."""
+"""`insitu.enabled`: all that JAX would compile with XLA runs on insitu."""
 
 from __future__ import annotations
 
-import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import wraps
-from typing import Any
+from contextlib import _GeneratorContextManager, contextmanager
+from dataclasses import dataclass, field
+from textwrap import shorten
 
-import jax
-from jax._src.interpreters import pxla
-from jax.extend import core
-
-from insitu.cache import once
-from insitu.collectives.world import is_launched
-from insitu.frontend import enclosing, forked, lowering
+from insitu.frontend import lowering, seam
 from insitu.frontend.failures import raise_if_stopped
-from insitu.frontend.marks import Mark
+from insitu.frontend.programs import Compiled
 
-_JAX_SOURCE = f" at {os.path.dirname(jax.__file__)}{os.sep}"
-_LOOPS = ("while", "scan")
-_open_blocks, _lock = 0, threading.Lock()
+QUOTED_FUNCTIONS, QUOTED_COLUMNS = 3, 160
+
+_open_modes: list[str] = []
+_lock = threading.Lock()
+
+
+@dataclass(eq=False)
+class Run:
+    """What has been compiled, in any thread, while a block was open."""
+
+    compiled: int = 0
+    left_to_xla: list[tuple[str, str]] = field(default_factory=list)  # names and reasons
+
+    def _count(self, _: Compiled) -> None:
+        with _lock:
+            self.compiled += 1
+
+    def _leave(self, name: str, reason: str) -> None:
+        self.left_to_xla.append((name, reason))
+
+
+def enabled() -> _GeneratorContextManager[Run]:
+    """Run on insitu what JAX would compile with XLA, in every thread, until the block ends."""
+    return enabled_as("on")
 
 
 @contextmanager
-def enabled() -> Iterator[None]:
-    """Run on insitu what JAX would compile with XLA, in every thread, until the block ends."""
-    _count_blocks(1)
+def enabled_as(mode: str) -> Iterator[Run]:
+    """Blocks in different threads may end in any order. The oldest has its way."""
+    seam.install()
+    run = Run()
+    with _lock:
+        _open_modes.append(mode)
+        lowering.IS_ENABLED.set_global(_open_modes[0])
+        lowering.LISTENERS.append(run._count)
+        seam.LISTENERS.append(run._leave)
     try:
-        yield
+        yield run
     except Exception as error:
         raise_if_stopped(error)
         raise
     finally:
-        _count_blocks(-1)
+        with _lock:
+            _open_modes.remove(mode)
+            lowering.IS_ENABLED.set_global(next(iter(_open_modes), ""))
+            lowering.LISTENERS.remove(run._count)
+            seam.LISTENERS.remove(run._leave)
+            is_last = not _open_modes
+        if is_last and run.left_to_xla:
+            print(_closing_line(run), file=sys.stderr)
 
 
-def _count_blocks(change: int) -> None:
-    """Blocks in different threads may end in any order."""
-    global _open_blocks
-    with _lock:
-        _install().set_global(_open_blocks + change > 0)
-        _open_blocks += change
-
-
-@once
-def _install() -> Any:
-    """JAX's caches are keyed on the switch, so neither compiler's code is taken for the other's."""
-    switch, lower = jax.make_user_context(False), pxla.lower_sharding_computation
-    lowering.install()
-    forked.install()
-    if is_launched():
-        enclosing.install()
-
-    @wraps(lower)
-    def lower_on_insitu(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:
-        if switch.value and lowering.SHARDED not in name and _is_wanted(jaxpr.jaxpr):
-            *_, donated = args
-            jaxpr = _as_marked_call(jaxpr, name, donated)
-        return lower(jaxpr, api, name, *args, **kwargs)
-
-    pxla.lower_sharding_computation = lower_on_insitu
-    return switch
-
-
-def _is_wanted(jaxpr: Any) -> bool:
-    """Not JAX's own eager operations, unless they loop, nor what is on insitu already."""
-    if len(jaxpr.eqns) == 1 and Mark.parse(jaxpr.eqns[0].params.get("name", "")):
-        return False
-    if _JAX_SOURCE in (jaxpr.debug_info.func_src_info or ""):
-        return any(equation.primitive.name in _LOOPS for equation in jaxpr.eqns)
-    return bool(jaxpr.eqns)
-
-
-def _as_marked_call(jaxpr: Any, name: str, donated: tuple[bool, ...]) -> Any:
-    def call(*args: Any) -> Any:
-        return core.jaxpr_as_fun(jaxpr)(*args)
-
-    call.__name__ = str(Mark(name))
-    inner = jax.jit(call, donate_argnums=[n for n, is_donated in enumerate(donated) if is_donated])
-    outer = jax.jit(lambda *args: inner(*args)).trace(*jaxpr.in_avals).jaxpr
-    for equation in outer.eqns:  # A report names the arguments as the user's function does.
-        if (callee := equation.params.get("jaxpr")) and len(callee.in_avals) == len(donated):
-            names = jaxpr.jaxpr.debug_info.arg_names
-            callee.jaxpr._debug_info = callee.jaxpr.debug_info._replace(arg_names=names)
-    return outer
+def _closing_line(run: Run) -> str:
+    left = run.left_to_xla
+    cases = list(dict.fromkeys(f"{name} ({shorten(why, QUOTED_COLUMNS)})" for name, why in left))
+    shown = cases[:QUOTED_FUNCTIONS] + ["and others"] * (len(cases) > QUOTED_FUNCTIONS)
+    total = len(left) + run.compiled
+    return f"insitu: {len(left)} of {total} functions stayed on XLA: {'; '.join(shown)}"

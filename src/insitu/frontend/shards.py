@@ -17,8 +17,8 @@ from insitu.hlo.shape import Array
 
 def own_index(sharding: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
     """Rank n stands for the nth device of the mesh."""
-    devices = sharding._device_assignment
-    return tuple(sharding.devices_indices_map(shape)[devices[world_of(len(devices)).rank]])
+    places = list(sharding.devices_indices_map(shape).values())
+    return tuple(places[world_of(len(places)).rank])
 
 
 class Shard:
@@ -46,14 +46,11 @@ class Shard:
         """The whole array. Every rank must call this."""
         if self.sharding.is_fully_replicated:
             return jax.device_put(np.asarray(self.data) if is_on_gpu(self.data) else self.data)
-        devices, places = (
-            self.sharding._device_assignment,
-            self.sharding.devices_indices_map(self.shape),
-        )
-        parts = world_of(len(devices)).gather(bits_of(self.data))
+        places = self.sharding.devices_indices_map(self.shape).values()
+        parts = world_of(len(places)).gather(bits_of(self.data))
         whole = np.empty(self.shape + parts.shape[1 + len(self.shape) :], parts.dtype)
-        for device, part in zip(devices, parts, strict=True):
-            whole[places[device]] = part
+        for place, part in zip(places, parts, strict=True):
+            whole[place] = part
         return jax.device_put(from_bits(whole, self.dtype))
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
@@ -77,7 +74,7 @@ def bits_of(x: Any) -> Array:
 def from_bits(bits: Any, dtype: Any) -> Any:
     if not _is_key(dtype):
         return bits
-    return jax.random.wrap_key_data(jax.device_put(np.asarray(bits)), impl=dtype._impl)
+    return jax.random.wrap_key_data(jax.device_put(np.asarray(bits)), dtype=dtype)
 
 
 def is_on_gpu(x: Any) -> bool:

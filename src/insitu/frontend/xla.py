@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src.lib import _jax, hlo, xla_client
 from jax.extend.backend import get_backend
+from jax.extend.mlir import hlo_to_stablehlo
 
+from insitu import jax_internals
 from insitu.errors import Error
 from insitu.hlo.shape import Array
 
@@ -20,9 +21,8 @@ def compile_with_xla(
     try:
         client = get_backend(platform)
         device = client.local_devices()[0]
-        proto = hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-        module = _jax.mlir.xla_computation_to_mlir_module(xla_client.XlaComputation(proto))
-        executable = client.compile_and_load(module, xla_client.DeviceList((device,)))
+        proto = jax_internals.parse_hlo(text).as_serialized_hlo_module_proto()
+        executable = client.compile_and_load(hlo_to_stablehlo(proto), [device])
         with jax.enable_x64():
             given = [jax.device_put(argument, device) for argument in arguments]
         executable.execute(given)

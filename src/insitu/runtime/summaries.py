@@ -33,8 +33,7 @@ def summarise(thunk: Thunk) -> tuple[str, str | None]:
     inst = getattr(thunk, "instruction", None)
     if inst and thunk.sequences:
         return kind, inst.source
-    top = thunk.instructions if isinstance(thunk, RegionThunk) else [inst] if inst else []
-    work = [each for each in _with_bodies(top) if kind_of(each) is not Kind.STRUCTURE]
+    work = work_of(thunk)
     names = Counter(x.attrs.get("custom_call_target", x.opcode) for x in work)
     names.pop("fusion", None)
     summary = ", ".join(name for name, _ in names.most_common(NAMED_OPCODES))
@@ -44,9 +43,11 @@ def summarise(thunk: Thunk) -> tuple[str, str | None]:
     return f"{head}: {summary}" if summary else head, source
 
 
-def _with_bodies(instructions: list[Instruction]) -> list[Instruction]:
-    found = list(instructions)
+def work_of(thunk: Thunk) -> list[Instruction]:
+    """Its own instructions, and those that they run."""
+    own = None if thunk.sequences else getattr(thunk, "instruction", None)
+    found = [*thunk.instructions] if isinstance(thunk, RegionThunk) else [own] if own else []
     for inst in found:
         if kind_of(inst) is Kind.CONTROL:
             found += [inner for callee in inst.called for inner in callee.instructions]
-    return found
+    return [inst for inst in found if kind_of(inst) is not Kind.STRUCTURE]

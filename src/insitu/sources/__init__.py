@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from insitu.callouts.callout import names_a_target
 from insitu.errors import Error
 from insitu.hlo import Module, parse
+from insitu.hlo.scanner import STRING
 from insitu.sources.stablehlo import from_export, from_stablehlo
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -15,6 +20,27 @@ _MLIR_TEXT = re.compile(
     r'(?:[#!][\w.]+\s*=|"?(?:builtin\.module|func\.func)\b|module\s*(?:@|attributes\b|\{\s*[^\s=]+\s+[^\s=]))'
 )
 _FORMS = "HLO text, StableHLO text or bytecode, or a serialised jax.export"
+_POSITIONS = re.compile(
+    rf"({STRING})|, metadata=\{{(?:{STRING}|[^{{}}\"])*+\}}"
+    r"|\n(?:FileNames|FunctionNames|FileLocations|StackFrames)(?:\n\d+ .*)*+(?=\n)"
+)
+
+
+class Source(NamedTuple):
+    """A program that is read only if it has to be compiled or explained."""
+
+    identity: str | bytes  # all that its code depends on
+    read: Callable[[], Module]
+
+
+def source_of(source: str | bytes | Path | Source) -> Source:
+    if isinstance(source, Source):
+        return source
+    contents, name = contents_of(source)
+    text = contents.decode(errors="surrogateescape") if isinstance(contents, bytes) else contents
+    is_hlo = "\0" not in text and not _MLIR_TEXT.match(text)
+    identity = _POSITIONS.sub(r"\1", text) if is_hlo and not names_a_target(text) else contents
+    return Source(identity, partial(read_module, contents, name))
 
 
 def contents_of(source: str | bytes | Path, name: str = "<hlo>") -> tuple[str | bytes, str]:

@@ -8,6 +8,8 @@ import re
 import sys
 from contextlib import suppress
 
+from insitu.jax_internals import hlo_text
+
 _DYNAMIC = re.compile(r"\w\[[\d,]*\?")
 _BLOB = re.compile(r'^\s*(.+): "0x[0-9A-F]{8}([0-9A-F]*)",?$', re.MULTILINE)  # after an alignment
 _RESOURCE = re.compile(
@@ -15,28 +17,18 @@ _RESOURCE = re.compile(
 )
 
 
-def _as_hlo(source: bytes) -> str:
-    from jaxlib._hlo import HloPrintOptions
-    from jaxlib._jax import mlir
-
-    options = HloPrintOptions.short_parsable()
-    options.print_metadata = True
-    return str(mlir.mlir_module_to_xla_computation(source).as_hlo_module().to_string(options))
-
-
 def _convert(source: bytes) -> str:
     """Most modules convert as they are, which saves importing JAX."""
     with suppress(RuntimeError, ValueError):
-        if not _DYNAMIC.search(text := _as_hlo(source)):
+        if not _DYNAMIC.search(text := hlo_text(source)):
             return text
-    return _as_hlo(_prepared(source))
+    return hlo_text(_prepared(source))
 
 
 def _prepared(source: bytes) -> bytes:
     """With its weights in its constants, and the sizes that follow from those of its arguments."""
-    from jax._src.interpreters import mlir
-    from jax._src.lib import _jax
-    from jax.extend.mlir import ir
+    from jax.extend.mlir import deserialize_portable_artifact, ir, refine_polymorphic_shapes
+    from jax.interpreters import mlir
 
     with mlir.make_ir_context():
         try:
@@ -44,13 +36,14 @@ def _prepared(source: bytes) -> bytes:
         except ir.MLIRError:
             return source  # The conversion says what is wrong with it.
         if any(each.operation.name.startswith("vhlo.") for each in module.body):
-            module = _jax.mlir.deserialize_portable_artifact(source)
+            module = deserialize_portable_artifact(source)
         text = str(module.operation.get_asm(enable_debug_info=True))
         if _RESOURCE.search(text):
             module = ir.Module.parse(_inline_resources(text))
-        with suppress(ValueError):  # Then it stays dynamic, and is refused as that.
-            module = mlir.refine_polymorphic_shapes(module)
-        return mlir.module_to_bytecode(module)
+        source = mlir.module_to_bytecode(module)
+    with suppress(RuntimeError):  # Then it stays dynamic, and is refused as that.
+        source = refine_polymorphic_shapes(source, enable_shardy=True)
+    return source
 
 
 def _inline_resources(text: str) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from insitu import jax_internals
 from insitu.errors import Error, how_to_install
 from insitu.hlo import Builder, Module, parse
 from insitu.hlo.collectives import SEVERAL_DEVICES
@@ -74,8 +75,6 @@ def from_export(data: bytes, name: str) -> Module:
 
 def _with_exported_signature(module: Module, exported: Any) -> Module:
     """The module leaves out unused arguments, and one for several platforms first takes which."""
-    from jax._src.core import physical_aval  # A typed key is an array of words.
-
     entry, platforms = module.entry, exported.platforms
     b = Builder(entry.root.origin)
     given = []
@@ -91,7 +90,7 @@ def _with_exported_signature(module: Module, exported: Any) -> Module:
             old = next(inner)
             given.append(b.parameter(old.shape, old.name))
         else:
-            physical = physical_aval(aval)
+            physical = jax_internals.physical_aval(aval)  # A typed key is an array of words.
             b.parameter(array_shape(DTYPE_OF_NUMPY[physical.dtype], physical.shape), "unused")
     aliases = {at: (given[n].attrs["number"], part) for at, (n, part) in module.aliases.items()}
     root = b.op("call", *given, to_apply=entry)

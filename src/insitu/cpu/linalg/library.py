@@ -1,4 +1,4 @@
-"""Calls LAPACK through the function pointers that SciPy exports for Cython."""
+"""Calls LAPACK."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from insitu.codegen.values import Value
-from insitu.cpu import native
 from insitu.cpu.bulk import copy_bytes
+from insitu.cpu.lapack_symbols import SYMBOL_PREFIX, lapack_address
 from insitu.cpu.linalg.workspace import work_bounds
 from insitu.cpu.support import LINE
 from insitu.hlo.lapack import LapackCall, library_name
 from insitu.hlo.shape import S32, Array
-
-SYMBOL_PREFIX = "insitu_lapack_"
 
 # Each routine's arguments, all of which are pointers. A word is a size or an option of the call,
 # an operand (x0) or a result (y0), a private copy of operand 0, or a work array and its length.
@@ -40,20 +38,6 @@ _ARGUMENTS = {
     "trsm": "side uplo trans_x diag m n one x0 a y0 m",
     "trsv": "uplo turn diag n x0 n y0 m",
 }
-
-
-def _address(name: str) -> int:
-    from scipy.linalg import cython_blas, cython_lapack  # They are slow to import.
-
-    name = name.removeprefix(SYMBOL_PREFIX)
-    capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
-    api, pointer, held = ctypes.pythonapi, ctypes.c_void_p, ctypes.py_object
-    name_of = ctypes.PYFUNCTYPE(pointer, held)(("PyCapsule_GetName", api))
-    pointer_of = ctypes.PYFUNCTYPE(pointer, held, pointer)(("PyCapsule_GetPointer", api))
-    return int(pointer_of(capsule, name_of(capsule)))
-
-
-native.provide(SYMBOL_PREFIX, _address)
 
 
 class LibraryCall:
@@ -91,7 +75,8 @@ class LibraryCall:
         """Given lengths of -1, a routine writes the one that it is fastest with into `work`."""
         arrays = {word: np.zeros(2, self.call.dtype.numpy) for word in self.words} | self.constants
         arrays |= {word: np.array(-1, np.int32) for word in self.words if word[0] == "#"}
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.words))(_address(self.name))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(self.words))
+        function = signature(lapack_address(self.name))
         function(*(arrays[word].ctypes.data for word in self.words))
         # A length in single precision may have been rounded down.
         return math.ceil(float(arrays["work"][0].real) * (1 + 2**-22)) + 1

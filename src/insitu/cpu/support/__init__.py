@@ -43,6 +43,7 @@ for _name in (
     pace.END_STEP,
     calls.RUN_PROGRAM,
     calls.CALL_OUT,
+    python.LEAVE_PROGRAM,
     interrupts.ALLOW_INTERRUPTS,
     postponing.POSTPONE_SIGNALS,
 ):

@@ -20,7 +20,7 @@ CALL_OUT = "insitu_call_out"  # (binding, pointers), to the operands and then th
 
 # The words of a binding. With no native function, Python is called with the pointers. With one,
 # it is called only to raise its failure.
-PYTHON, FUNCTION, WORDS, VALUES, SOURCES, IS_TYPED = range(6)
+PYTHON, FUNCTION, WORDS, VALUES, SOURCES, IS_TYPED, BINDING_WORDS = range(7)
 
 
 def define(unit: Unit) -> None:

@@ -21,6 +21,7 @@ from insitu.cpu.support.system import Shared, flush_subnormals
 from insitu.hlo.shape import S32, S64
 
 CALL_PYTHON = "call_python"  # (function, pointer), with interrupts held. It gets an int.
+LEAVE_PROGRAM = "insitu_leave_program"  # (message), with interrupts held
 FRAME_MESSAGE, FRAME_JUMP, FRAME_BYTES = 0, 32, 544
 KEPT_FAILURES = 16  # Under jax.jit no one comes for them.
 
@@ -80,6 +81,12 @@ def start(library: native.Library) -> None:
 
 def define(unit: Unit) -> None:
     _KEY.define(unit)
+    f = Function(unit, [POINTER])
+    frame = current_frame(f)
+    f.store(frame.offset(FRAME_MESSAGE), *f.parameters)
+    f.call("_longjmp", frame.offset(FRAME_JUMP), f.constant(S32, 1))
+    unit.define(f, LEAVE_PROGRAM)
+
     f = Function(unit, [POINTER, POINTER])
     function, argument = f.parameters
     restore = flush_subnormals(f, False)
@@ -87,10 +94,9 @@ def define(unit: Unit) -> None:
     result = apply(function, f.call_for(POINTER, "PyLong_FromVoidPtr", argument))
 
     def leave() -> None:
-        frame = current_frame(f)
-        f.store(frame.offset(FRAME_MESSAGE), _message_of_exception(f))
+        message = _message_of_exception(f)
         f.call("PyGILState_Release", lock)
-        f.call("_longjmp", frame.offset(FRAME_JUMP), f.constant(S32, 1))
+        f.call(LEAVE_PROGRAM, message)
 
     f.when(result.equals(0), leave, rare=True)
     f.call("Py_DecRef", result)
