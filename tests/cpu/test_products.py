@@ -226,7 +226,62 @@ def test_narrow_weights_are_widened_as_they_are_packed(subscripts, dtype):
     assert max(leaf.size for inst in made for _, leaf in inst.shape.leaves()) == 7 * 301
 
 
-@pytest.mark.parametrize("depth", [1024, 1100])
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("subscripts", ["k,kn", "k,nk", "mk,kn", "mk,nk"])
+def test_a_loop_reads_narrow_weights_in_place(subscripts, dtype):
+    def fn(xs, w):
+        def twice(x):
+            wide = w.astype("bfloat16").astype("float32")
+            return jnp.einsum(subscripts, x, wide) * jnp.einsum(subscripts, x + 1, wide)
+
+        return lax.map(twice, xs)
+
+    sizes = {"m": 2, "k": 301, "n": 333}
+    x, w = ([sizes[axis] for axis in side] for side in subscripts.split(","))
+    weights = (normal(*w) * 9).astype(dtype)
+    assert assert_matches_jax(fn, normal(9, *x), weights).report.temp_bytes < weights.size / 2
+
+
+def extremes(dims, dtype):
+    info = np.iinfo(dtype)
+    return (
+        np.random.default_rng(dims)
+        .choice([info.min, info.max, info.max - 1, 3], dims)
+        .astype(dtype)
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_products_of_narrow_integers(seed):
+    rng = random.Random(seed)
+    sizes = {x: rng.choice([1, 2, 6, 13, 34, 130]) for x in "mn"} | {
+        "a": 3,
+        "l": rng.choice([2, 3]),
+    }
+    sizes["k"] = rng.choice([2, 14, 33, 262, 1100])
+    left, right = rng.choice(["mk,kn", "mk,nk", "km,nk", "km,kn", "amk,kan", "mlk,knl"]).split(",")
+    x, y = (
+        extremes([sizes[axis] for axis in side], rng.choice(["int8", "uint8", "int16", "uint16"]))
+        for side in (left, right)
+    )
+
+    def fn(x, y):
+        return jnp.einsum(
+            f"{left},{right}->{'a' * ('a' in left)}mn", x.astype("int32"), y.astype("int32")
+        )
+
+    backend = backend_like(list(REGISTER_FILES)[seed % 3])
+    assert_matches_interpreter(hlo_of(fn, x, y), x, y, backend=backend)
+
+
+def test_x86_multiplies_bytes_in_pairs():
+    target = native.describe_target("x86_64-linux-gnu", "haswell", "+avx2,+fma")
+    x = extremes((192, 192), "int8")
+    assembly = assembly_of(hlo_of(partial(lax.dot, preferred_element_type="int32"), x, x), target)
+    assert "vpmaddwd" in assembly and "vpmulld" not in assembly
+
+
+@pytest.mark.parametrize("depth", [1023, 1024, 1101])
 def test_products_of_bytes_are_exact(depth):
     x = np.random.default_rng(0).choice(np.array([-128, -127], np.int8), (20, depth))
     assert_matches_jax(lambda x, y: lax.dot(x, y.T, preferred_element_type="int32"), x, x)
@@ -309,6 +364,15 @@ def test_convolutions_and_their_gradients(name):
         return y, pull(y + 1)
 
     assert_matches_interpreter(hlo_of(fn, normal(*image), normal(*kernel)))
+
+
+@pytest.mark.parametrize("name", ["same", "strided", "cropped", "grouped", "planar", "depthwise"])
+def test_convolutions_of_bytes(name):
+    image, kernel, layouts, options = CONVOLUTIONS[name]
+    options = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": layouts} | options
+    fn = partial(lax.conv_general_dilated, preferred_element_type="int32", **options)
+    arguments = extremes(image, "int8"), extremes(kernel, "int8")
+    assert_matches_interpreter(hlo_of(fn, *arguments), *arguments)
 
 
 @pytest.mark.parametrize(("dilation", "length"), [(1, 10), (3, 32)])

@@ -21,18 +21,22 @@ def resized(x: Value, lanes: int) -> Value:
     return x.shuffle([n % x.lanes for n in range(lanes)])
 
 
+def with_zeros(x: Value, lanes: int) -> Value:
+    picks = [n + lanes * (n >= x.lanes) for n in range(lanes)]
+    return resized(x, lanes).shuffle(picks, x.like(0).spread(lanes))
+
+
 def load_first(pointer: Value, dtype: DType, count: int, lanes: int) -> Value:
     """A vector of `count` elements and then zeros, which reads nothing beyond them."""
     f = pointer.f
     if count == lanes:
         return f.load(pointer, dtype, lanes)
-    zeros = f.constant(dtype, 0).spread(lanes)
     if f.target.is_x86 and f.target.vector_bytes > GROUP_BYTES and dtype.bytes >= 4 and count > 2:
         mask = Affine.each_lane(lanes).value(f, S32) < count
         name = f"llvm.masked.load.{intrinsic_suffix(dtype, lanes)}.p0"
+        zeros = f.constant(dtype, 0).spread(lanes)
         return f.call_for(dtype, name, pointer, mask, zeros, lanes=lanes)
-    picks = [n + lanes * (n >= count) for n in range(lanes)]
-    return resized(f.load(pointer, dtype, count), lanes).shuffle(picks, zeros)
+    return with_zeros(f.load(pointer, dtype, count), lanes)
 
 
 def concatenated(parts: Sequence[Value]) -> Value:

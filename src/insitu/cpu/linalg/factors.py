@@ -8,6 +8,7 @@ from insitu.codegen.function import Values
 from insitu.codegen.index import Affine
 from insitu.codegen.values import Value, integer_like, power_above
 from insitu.cpu.lanes import resized
+from insitu.cpu.products.elements import Reader
 from insitu.cpu.products.packing import Ends, Move, Packer
 from insitu.hlo import DType
 from insitu.hlo.lapack import LapackCall
@@ -51,7 +52,7 @@ class _Workspace:
     def fill(self, source: Value, transposed: bool) -> None:
         if transposed:
             moves = [Move(self.rows, 1, self.pitch), Move(self.columns, self.rows, 1)]
-            Packer(self.dtype).pack(moves, Ends(source, self.start))
+            Packer(Reader.plain(self.dtype)).pack(moves, Ends(source, self.start))
             return
         with self.f.loop(0, self.rows) as row:
             for first in range(0, self.columns, self.lanes):
@@ -63,7 +64,7 @@ class _Workspace:
         moves = [Move(self.rows, self.pitch, self.columns), Move(self.columns, 1, 1)]
         if transposed:
             moves = [Move(self.columns, 1, self.rows), Move(self.rows, self.pitch, 1)]
-        Packer(self.dtype).pack(moves, Ends(self.start, target))
+        Packer(Reader.plain(self.dtype)).pack(moves, Ends(self.start, target))
 
 
 def _note_failure(info: Value, is_fine: Value, step: Value) -> Value:

@@ -18,6 +18,7 @@ from insitu.hlo.shape import F64
 
 MAX_DEPTH = 256  # of a pass: a tile's rows of a stay in the first cache while b goes by
 STREAMED_DEPTH = 8  # rows of b that the prefetcher can follow at once
+FETCHED_PANELS = 2  # ahead of the one that is being read
 BLOCK_BYTES = 256 * 1024  # of b, which stays in the second cache while a goes by
 SCRATCH_SHARE = 4  # All the threads' blocks are so many times smaller than the largest array,
 FREE_SCRATCH_BYTES = 128 * 1024  # or else no larger than this.
@@ -79,6 +80,15 @@ class Blocking:
     @property
     def pass_depth(self) -> int:
         return self.step * volume(self.depth[1:])
+
+    @property
+    def b_ahead(self) -> int:
+        """From a tile's part of a b that comes from memory, to the part that is wanted next."""
+        t = self.tiling
+        if t.is_streamed and t.height == 1:
+            return self.step * self.depth[0].b
+        is_dense = t.along_depth and t.column.b == t.depth[-1].size == self.pass_depth
+        return FETCHED_PANELS * t.width * t.column.b if is_dense and t.b_is_far else 0
 
     @property
     def packed_width(self) -> int:

@@ -7,10 +7,11 @@ dilated or reversed windows, groups and layouts are all just strides here.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from insitu.cpu.products.elements import S16, Reader
 from insitu.cpu.products.views import (
     Run,
     Runs,
@@ -24,6 +25,7 @@ from insitu.cpu.products.views import (
 )
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
+from insitu.hlo.shape import S8, S32, U8
 
 
 class Axis(NamedTuple):
@@ -54,12 +56,50 @@ class Contraction:
     rows: Axes
     columns: Axes
     depth: Axes
-    converted: tuple[bool, bool]  # whether a and b can be read from arrays of another type
+    stored: tuple[DType, ...]  # the types of a and b in memory
+    partner: int = 0  # in b, if each step of the depth takes two terms
 
-    def swapped(self) -> Contraction:
-        groups = self.batch, self.columns, self.rows, self.depth
-        batch, rows, columns, depth = (tuple(map(Axis.swapped, group)) for group in groups)
-        return Contraction(self.dtype, batch, rows, columns, depth, self.converted[::-1])
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.dtype, self.stored[1], self.partner)
+
+    def ways_round(self) -> Iterator[tuple[bool, Contraction]]:
+        """Those that can run, after whether the operands are swapped. Nothing converts a."""
+        for swapped, c in ((False, self), (True, self._with_axes(Axis.swapped))):
+            if swapped:
+                c = replace(c, rows=c.columns, columns=c.rows, stored=c.stored[::-1])
+            if c.stored[0] is c.dtype:
+                yield swapped, c
+            elif paired := c._in_pairs():
+                yield swapped, paired
+
+    def _with_axes(self, change: Callable[[Axis], Axis]) -> Contraction:
+        groups = self.batch, self.rows, self.columns, self.depth
+        batch, rows, columns, depth = (tuple(map(change, group)) for group in groups)
+        return replace(self, batch=batch, rows=rows, columns=columns, depth=depth)
+
+    def _in_pairs(self) -> Contraction | None:
+        """With each two neighbours along the depth of a taken as one element."""
+        if (
+            self.dtype is not S32
+            or self.stored[0] is not S16
+            or self.stored[1] not in (S8, U8, S16)
+        ):
+            return None
+        axes = self.batch + self.rows + self.depth
+        odd = [axis for axis in axes if axis.a % 2]
+        if len(odd) != 1 or odd[0] not in self.depth or odd[0].a != 1 or odd[0].size % 2:
+            return None
+        partner = odd[0].b
+        unit = 1 + (partner == 1)
+        if not partner or any(x.b % unit for x in axes + self.columns if x != odd[0]):
+            return None
+
+        def halved(x: Axis) -> Axis:
+            x = Axis(x.size // 2, 2, 2 * partner) if x == odd[0] else x
+            return x._replace(a=x.a // 2, b=x.b // unit)
+
+        return replace(self._with_axes(halved), partner=partner)
 
 
 class _NotStrided(Exception):
@@ -88,8 +128,11 @@ def _over(
         views = [views[0], _with_reversal(inst, views[1])]
     find = _dot_groups if inst.opcode == "dot" else _convolution_groups
     batch, rows, columns, depth = map(_merged, find(inst, views[0].axes, views[1].axes, out))
-    a, b = (view.before_conversion() is not None for view in views)
-    return Contraction(inst.shape.dtype, batch, rows, columns, depth, (a, b)), views
+    stored = tuple(x.shape.dtype for x in inst.operands)
+    contraction = Contraction(inst.shape.dtype, batch, rows, columns, depth, stored)
+    if not any(contraction.ways_round()):
+        raise _NotStrided
+    return contraction, views
 
 
 def _dot_groups(

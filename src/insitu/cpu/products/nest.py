@@ -26,6 +26,7 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.values import Value
 from insitu.cpu.products.blocking import PACKED_TILES, Blocking, pieces
 from insitu.cpu.products.contraction import Axes, Axis
+from insitu.cpu.products.elements import Reader
 from insitu.cpu.products.packing import Ends, Move, Packer
 from insitu.cpu.products.tiles import Operands, Tile, emit_tile
 from insitu.hlo.shape import F64, Dims, array_shape, row_major_strides
@@ -39,7 +40,6 @@ class Arrays:
     b: Value
     result: Value
     scratch: Value  # this thread's
-    b_packer: Packer
     accumulates: bool  # whether the sums are added to what the result holds
 
 
@@ -106,6 +106,9 @@ class Nest:
 
     def address(self, pointer: Value, at: Affine) -> Value:
         return Memory(pointer, array_shape(self.t.dtype)).address(at)
+
+    def address_in_b(self, at: Affine) -> Value:
+        return Memory(self.arrays.b, array_shape(self.t.reader.unit)).address(at)
 
     def axes_of(self, number: Affine, dims: Dims) -> list[Affine]:
         return Index(dims, number).axes(self.f)
@@ -203,7 +206,7 @@ class Nest:
     ) -> None:
         t, first = self.t, panel * self.t.width
         rows, columns = Axis(height, t.row.a, 0, self.row_pitch), Axis(width, *t.column[1:3], 1)
-        b = self.address(self.arrays.b, b_at + first * t.column.b)
+        b, reader = self.address_in_b(b_at + first * t.column.b), t.reader
         if t.packs_a:
             depth = tuple(
                 x._replace(a=n) for x, n in zip(depth, _strides(depth, t.height), strict=True)
@@ -212,9 +215,17 @@ class Nest:
             b = self.address(self.packed_b, self.panels.from_first(panel) * self.blocking.b_pitch)
             column_stride, strides = self.packed_b_strides(depth)
             depth = tuple(x._replace(b=n) for x, n in zip(depth, strides, strict=True))
-            columns = columns._replace(b=column_stride)
+            columns, reader = columns._replace(b=column_stride), Reader.plain(t.dtype)
         is_hot = t.is_large and (height, width) == (t.height, t.width)
-        tile = Tile(t.dtype, rows, columns, depth, t.along_depth, t.packs_b, is_hot, t.is_general)
+        flags = (
+            t.along_depth,
+            self.blocking.b_ahead,
+            t.packs_b,
+            bool(t.reader.partner),
+            is_hot,
+            t.is_general,
+        )
+        tile = Tile(reader, rows, columns, depth, *flags)
         ahead = Affine()
         if is_hot and t.streams_a:  # Each panel fetches one row of the next tile.
             row = self.panels.from_first(panel).divide(self.f, height)[1]
@@ -236,11 +247,10 @@ class Nest:
             across = Move(width, t.column.b, column_stride)
             return [across, *steps] if t.along_depth else [*steps, across]
 
-        packer, at = self.arrays.b_packer, place.b + self.panels.first * (t.width * t.column.b)
-        source = Memory(self.arrays.b, array_shape(packer.source_dtype)).address(at)
+        source = self.address_in_b(place.b + self.panels.first * (t.width * t.column.b))
         panel = Move(t.width, t.width * t.column.b, self.blocking.b_pitch)
         span = self.panels.first.value(self.f), self.panels.stop(self.f)
-        packer.pack_span(moves, panel, t.column.size, span, Ends(source, self.packed_b))
+        Packer(t.reader).pack_span(moves, panel, t.column.size, span, Ends(source, self.packed_b))
 
     def pack_a(self, start: _Place, number: Affine, tile: Affine) -> Value:
         """Returns where the tile is. A group starts afresh with each block and each stacked row."""
@@ -253,7 +263,7 @@ class Nest:
         def pack(depth: Axes) -> None:
             strides = zip(depth, _strides(depth, t.height), strict=True)
             steps = [Move(x.size, x.a, n) for x, n in strides]
-            panel, packer = Move(t.height, t.height, pitch), Packer(t.dtype)
+            panel, packer = Move(t.height, t.height, pitch), Packer(Reader.plain(t.dtype))
             ends, span = Ends(self.address(self.arrays.a, start.a), self.packed_a), (first, stop)
             packer.pack_span(lambda n: [*steps, Move(n, 1, 1)], panel, t.row.size, span, ends)
 

@@ -8,12 +8,12 @@ from functools import partial
 from itertools import chain, islice, starmap
 from typing import NamedTuple
 
-from insitu.codegen.elementwise import emit_elementwise
 from insitu.codegen.function import Function
 from insitu.codegen.values import POINTER, Operand, Value, join_lanes, power_above
 from insitu.cpu import lanes
+from insitu.cpu.products.elements import Reader
 from insitu.cpu.support import LINE
-from insitu.hlo import DType, Instruction
+from insitu.hlo import DType
 from insitu.hlo.shape import S64
 
 MAX_UNROLLED_VECTORS = 4
@@ -46,12 +46,15 @@ _ONCE = Move(1, 0, 0)
 
 @dataclass(frozen=True)
 class Packer:
-    dtype: DType
-    convert: Instruction | None = None  # that each element goes through on the way
+    reader: Reader
+
+    @property
+    def dtype(self) -> DType:
+        return self.reader.dtype
 
     @property
     def source_dtype(self) -> DType:
-        return self.convert.operands[0].shape.dtype if self.convert else self.dtype
+        return self.reader.unit
 
     def pack_span(
         self,
@@ -124,12 +127,10 @@ class Packer:
             body(min(piece, move.size - at), self._moved(ends, move, at))
 
     def _load(self, source: Value, count: int, stride: int = 1) -> Value:
-        f, dtype = source.f, self.source_dtype
         if stride == 1:
-            x = f.load(source, dtype, count)
-        else:
-            x = join_lanes([f.load(source.offset(n * stride, dtype), dtype) for n in range(count)])
-        return emit_elementwise(self.convert, [x]) if self.convert else x
+            return self.reader.load(source, count)
+        starts = (source.offset(n * stride, self.source_dtype) for n in range(count))
+        return join_lanes([self.reader.load(start, 1) for start in starts])
 
     def _is_sparse(self, run: Move, pitch: int) -> bool:
         """Short runs that are far apart defeat the processor's own prefetching."""

@@ -14,6 +14,7 @@ from insitu.cpu.products.pooling import pool_in_the_product
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.upsampling import convolve_by_phases
 from insitu.cpu.products.views import view_of
+from insitu.cpu.products.widening import conversion_of, multiply_in_pairs, widen_in_the_product
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.attributes import Padding
 from insitu.hlo.indexing import dot_sides
@@ -31,16 +32,17 @@ LIGHT_SHARE, HEAVY_SHARE = 0.85, 0.6
 def prepare(module: Module, target: Target) -> None:
     def is_affected(inst: Instruction) -> bool:
         if inst.opcode == "loop":
-            return _has_awkward_weights(inst, target)
+            return any(map(conversion_of, inst.operands)) or _has_awkward_weights(inst, target)
         if inst.opcode == "dot":
-            return _depth_parts(inst) > 1 or _is_exact_in_floats(inst)
+            return _depth_parts(inst) > 1 or any(map(conversion_of, inst.operands))
         return inst.opcode == "convolution"
 
     if any(is_affected(inst) for each in module.computations for inst in each.instructions):
+        in_pairs, widen = partial(multiply_in_pairs, target), partial(widen_in_the_product, target)
         rules: Rules = {
-            "convolution": [convolve_by_phases, _pad_first],
+            "convolution": [convolve_by_phases, _pad_first, in_pairs, widen],
             "reduce-window": [pool_in_the_product],
-            "dot": [_in_floats, _sum_in_parts, partial(_lay_out_once, target)],
+            "dot": [_sum_in_parts, in_pairs, _in_floats, widen, partial(_lay_out_once, target)],
         }
         rewrite(module, merge_rules(movement.RULES, rules))
 

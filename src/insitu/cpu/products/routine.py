@@ -18,7 +18,6 @@ from insitu.cpu.loops import FusionArguments, emit_loop_kernel
 from insitu.cpu.products.blocking import Blocking, Result, choose_blocking, pieces
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.nest import Arrays, Nest
-from insitu.cpu.products.packing import Packer
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.views import View
 from insitu.cpu.support import LINE
@@ -32,7 +31,6 @@ from insitu.hlo.shape import PRED
 class _Product:
     hero: Instruction  # the product, or its transpose
     views: list[View]  # of a and b
-    b_packer: Packer
     blocking: Blocking
     staged: dict[Instruction, int]  # where in the scratch space each array that must be made is
     scratch_bytes: int
@@ -48,13 +46,11 @@ def _plan(fusion: Instruction, target: Target) -> _Product | None:
     contraction, views = contraction_of(hero)
     cycles, tiling = choose_tiling(contraction, target)
     blocking = choose_blocking(tiling, target, cycles, _result(fusion, hero), target.threads)
-    a, b = views[::-1] if tiling.swapped else views
-    packer = Packer(tiling.dtype, b.base if tiling.converts_b else None)
-    views, staged, size = [a, b.before_conversion() or b], {}, blocking.scratch_bytes
+    views, staged, size = views[::-1] if tiling.swapped else views, {}, blocking.scratch_bytes
     for base in dict.fromkeys(view.base for view in views if view.base.opcode != "parameter"):
         staged[base] = size
         size += pieces(base.shape.bytes, LINE) * LINE
-    return _Product(hero, views, packer, blocking, staged, size)
+    return _Product(hero, views, blocking, staged, size)
 
 
 def _unshaped(inst: Instruction) -> Instruction:
@@ -133,7 +129,7 @@ def _emit_units(product: _Product, arguments: FusionArguments, share: Share) -> 
     site, addend = arguments.site, _addend(arguments.site.instruction, product.hero)
     adds = blocking.is_direct and addend is not None and site.operands[addend] is site.results[0]
     is_complete = adds or (blocking.is_direct and _unshaped(root) is product.hero)
-    arrays = Arrays(a, b, results[0].pointer, mine, product.b_packer, adds)
+    arrays = Arrays(a, b, results[0].pointer, mine, adds)
     if is_complete and blocking.tiling.is_general:  # What is left is a few calls to long kernels.
         f.attributes += " noinline optnone"
     nest = Nest(blocking, arrays, None if is_complete else epilogue)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from insitu.codegen.function import Function, Values
 from insitu.codegen.values import Operand, Value, power_above, power_below
 from insitu.cpu.lanes import group_lanes, lane_sums, load_first, resized
 from insitu.cpu.products.contraction import Axes, Axis, volume
+from insitu.cpu.products.elements import Reader, paired_product
 from insitu.cpu.support import LINE
 from insitu.hlo import DType
 from insitu.hlo.shape import PRED
@@ -31,14 +33,26 @@ class Tile:
     Vectors run along the columns, or else `along_depth`, the last axis of it.
     """
 
-    dtype: DType
+    reader: Reader  # of b
     rows: Axis
     columns: Axis
     depth: Axes
     along_depth: bool
+    b_ahead: int  # if not 0, it fetches the part of b that is so many elements further on
     is_padded: bool  # whether b may be read in whole vectors
+    is_paired: bool  # whether each element is two `s16`
     is_hot: bool  # whether it runs often enough to be worth more code
     is_general: bool  # whether it takes its sizes as arguments, so that products can share it
+
+    @property
+    def dtype(self) -> DType:
+        return self.reader.dtype
+
+    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        """One instruction is quicker to compile than two that LLVM must join."""
+        if self.dtype.is_float:
+            return x.intrinsic("fmuladd", y, total)
+        return total + (paired_product(x, y) if self.is_paired else x * y)
 
 
 class Operands(NamedTuple):
@@ -135,21 +149,25 @@ def _along_columns(tile: Tile, operands: Operands, sizes: _Sizes) -> Results:
     parts = _parts(columns.size, f.target.lanes(dtype))
     offsets = [*map(_opaque, _row_offsets(tile, operands, sizes.a_pitch * dtype.bytes))]
 
-    def load(pointer: Value, count: int, is_padded: bool) -> Value:
+    def load_b(pointer: Value, count: int) -> Value:
         lanes = power_above(count)
-        return load_first(pointer, dtype, lanes if is_padded else count, lanes)
+        return tile.reader.load_first(pointer, lanes if tile.is_padded else count, lanes)
 
     def step(a: Value, b: Value, totals: Values) -> list[Value]:
-        ys = [load(b.offset(n, dtype), count, tile.is_padded) for n, count in parts]
+        if tile.b_ahead:
+            _fetch_b(tile, b, columns.size)
+        ys = [load_b(b.offset(n, tile.reader.unit), count) for n, count in parts]
         result, before = list[Value](), iter(totals)
         for row in rows:
             start = a.offset(offsets[row])
             if columns.a:
-                xs = [load(start.offset(n, dtype), count, False) for n, count in parts]
+                xs = [
+                    load_first(start.offset(n, dtype), dtype, m, power_above(m)) for n, m in parts
+                ]
             else:
                 x = f.load(start, dtype).spread(ys[0].lanes)
                 xs = [resized(x, y.lanes) for y in ys]
-            result += map(_multiply_add, xs, ys, before)
+            result += map(tile.multiply_add, xs, ys, before)
         return result
 
     places = [(row, n, count) for row in rows for n, count in parts]
@@ -172,11 +190,6 @@ def _opaque(x: Operand) -> Operand:
     return x.f.pure(f"freeze {x}", x.dtype, 1, x) if isinstance(x, Value) else x
 
 
-def _multiply_add(x: Value, y: Value, total: Value) -> Value:
-    """One instruction is quicker to compile than two that LLVM must join."""
-    return x.intrinsic("fmuladd", y, total) if x.dtype.is_float else total + x * y
-
-
 def _along_depth(tile: Tile, operands: Operands) -> Results:
     f, dtype, rows, columns = operands.a.f, tile.dtype, tile.rows, tile.columns
     *outer, last = tile.depth
@@ -185,20 +198,17 @@ def _along_depth(tile: Tile, operands: Operands) -> Results:
 
     def step_of(count: int) -> Step:
         def step(a: Value, b: Value, totals: Values) -> list[Value]:
-            loaded: dict[tuple[str, int], Value] = {}
-
-            def load(pointer: Value, at: int) -> Value:
-                if (pointer.ref, at) not in loaded:
-                    vector = load_first(pointer.offset(at, dtype), dtype, count, lanes)
-                    loaded[pointer.ref, at] = vector
-                return loaded[pointer.ref, at]
+            @cache
+            def load(pointer: Value, at: int, reader: Reader) -> Value:
+                return reader.load_first(pointer.offset(at, reader.unit), count, lanes)
 
             result = list(totals)
             # The shorter side stays in registers while the longer goes by.
             for row, n in sorted(cells, key=lambda cell: cell[rows.size < columns.size]):
-                x, y = load(a, row * rows.a + n * columns.a), load(b, n * columns.b)
+                x = load(a, row * rows.a + n * columns.a, Reader.plain(dtype))
+                y = load(b, n * columns.b, tile.reader)
                 cell = row * columns.size + n
-                result[cell] = _multiply_add(x, y, result[cell])
+                result[cell] = tile.multiply_add(x, y, result[cell])
             return result
 
         return step
@@ -209,7 +219,7 @@ def _along_depth(tile: Tile, operands: Operands) -> Results:
         vectors = (*outer, Axis(whole, lanes, lanes))
         totals = _through_depth(tile, vectors, operands, totals, step_of(lanes))
     if left:
-        a, b = (pointer.offset(whole * lanes, dtype) for pointer in operands[:2])
+        a, b = _moved(tile, operands.a, operands.b, Axis(1, 1, 1), whole * lanes)
         rest = operands._replace(a=a, b=b)
         totals = _through_depth(tile, tuple(outer) or (Axis(1),), rest, totals, step_of(left))
     results, group = [], group_lanes(dtype)
@@ -218,6 +228,16 @@ def _along_depth(tile: Tile, operands: Operands) -> Results:
         for n in range(0, columns.size, group):
             results.append((row, n, lane_sums(mine[n : n + group])))
     return results
+
+
+def _moved(tile: Tile, a: Value, b: Value, axis: Axis, steps: int) -> tuple[Value, Value]:
+    return a.offset(steps * axis.a, tile.dtype), b.offset(steps * axis.b, tile.reader.unit)
+
+
+def _fetch_b(tile: Tile, b: Value, count: int) -> None:
+    unit = tile.reader.unit
+    for n in range(0, count, LINE // unit.bytes):
+        b.offset(tile.b_ahead + n, unit).prefetch(cache=2)
 
 
 def _schedule(tile: Tile, depth: Axes, vectors: int) -> tuple[int, int]:
@@ -240,17 +260,18 @@ def _through_depth(
         state = list(state)
         for n in range(number):
             mine = slice(n % sets * count, (n % sets + 1) * count)
-            state[mine] = step(
-                a.offset(n * last.a, dtype), b.offset(n * last.b, dtype), state[mine]
-            )
+            state[mine] = step(*_moved(tile, a, b, last, n), state[mine])
         return state
 
     def innermost(a: Value, b: Value, state: Values) -> list[Value]:
         with f.loop(0, trips or last.size // unrolled, [a, b, *state]) as loop:
             a, b, *state = loop.state
+            if tile.b_ahead and tile.along_depth:  # The panels are one stream, so fetch in order.
+                taken = unrolled * last.b * tile.columns.size
+                _fetch_b(tile, operands.b.offset(loop.index * taken, tile.reader.unit), taken)
             if tile.is_hot and last.a == 1:
                 a.offset(operands.ahead, dtype).prefetch(cache=2)
-            moved = a.offset(last.a * unrolled, dtype), b.offset(last.b * unrolled, dtype)
+            moved = _moved(tile, a, b, last, unrolled)
             loop.state = [*moved, *steps(a, b, state, unrolled)]
         a, b, *state = loop.state
         return steps(a, b, state, last.size % unrolled)
@@ -260,7 +281,7 @@ def _through_depth(
             return innermost(a, b, state)
         with f.loop(0, axes[0].size, [a, b, *state]) as loop:
             a, b, *state = loop.state
-            moved = a.offset(axes[0].a, dtype), b.offset(axes[0].b, dtype)
+            moved = _moved(tile, a, b, axes[0], 1)
             loop.state = [*moved, *nest(axes[1:], a, b, state)]
         return loop.state[2:]
 

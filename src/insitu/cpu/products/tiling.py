@@ -12,7 +12,9 @@ from functools import lru_cache
 from insitu.codegen.target import Target
 from insitu.cpu.lanes import group_lanes
 from insitu.cpu.products.contraction import Axes, Axis, Contraction, volume
+from insitu.cpu.products.elements import Reader
 from insitu.cpu.products.tiles import CHAINS, sets_for
+from insitu.cpu.support import LINE
 from insitu.hlo import DType
 
 L1_BYTES, PAGE_BYTES = 32 * 1024, 4096
@@ -20,6 +22,7 @@ MAX_TILE_ROWS = 8  # Rows a power of two apart compete for the eight ways of the
 MAX_TILE_VECTORS = 8
 MAX_CACHED_PAGES = 64  # of which the second cache holds the same line
 MIN_REUSE_FOR_PACKING = 4  # tiles that read the same data
+MIN_REUSE_FOR_CONVERTING = 3
 MIN_LARGE_STEPS, MIN_HOT_STEPS = 8000, 100_000
 MAX_WASTE = 0.035
 VARIANT_PRICE = 0.04  # the share of the cycles that is worth one kernel less to compile
@@ -40,8 +43,7 @@ class Tiling:
     column: Axis
     depth: Axes
     along_depth: bool
-    converts_a: bool  # beforehand, and all of it
-    converts_b: bool  # as it is packed
+    reader: Reader  # of b
     height: int
     width: int
 
@@ -80,7 +82,8 @@ class Tiling:
     @property
     def must_pack_b(self) -> bool:
         axis = self.depth[-1] if self.along_depth else self.column
-        return self.converts_b or (axis.size > 1 and axis.b != 1)
+        is_reused = self.reader.converts and self.tiles >= MIN_REUSE_FOR_CONVERTING
+        return is_reused or (axis.size > 1 and axis.b != 1)
 
     @property
     def packs_b(self) -> bool:
@@ -90,11 +93,16 @@ class Tiling:
         return self.tiles >= MIN_REUSE_FOR_PACKING and self.panels > 1 and span > L1_BYTES
 
     @property
-    def is_streamed(self) -> bool:
-        """Whether b is too large for the caches, and is read too few times to be worth packing."""
+    def b_is_far(self) -> bool:
+        """Whether b is too large for the nearer caches, and is read in place."""
         size = volume(self.depth) * self.column.size * self.dtype.bytes
+        return size > 8 * L1_BYTES and not self.packs_b
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether such a b is read a few of its long rows at a time."""
         is_wide = self.column.size * self.dtype.bytes > MIN_STREAMED_BYTES
-        return not (self.along_depth or self.packs_b) and is_wide and size > 8 * L1_BYTES
+        return self.b_is_far and is_wide and not self.along_depth
 
     @property
     def a_evicts_itself(self) -> bool:
@@ -114,8 +122,7 @@ class Tiling:
 @lru_cache(maxsize=1024)
 def choose_tiling(contraction: Contraction, target: Target) -> tuple[float, Tiling]:
     """The cheapest tiling, after its cycles."""
-    sides = (False, contraction), (True, contraction.swapped())
-    options = (tiling for side in sides for tiling in _options(*side, target))
+    options = (tiling for side in contraction.ways_round() for tiling in _options(*side, target))
     return min(((_cycles(tiling, target), tiling) for tiling in options), key=lambda x: x[0])
 
 
@@ -128,7 +135,7 @@ def _options(swapped: bool, c: Contraction, target: Target) -> Iterator[Tiling]:
         shapes = _depth_tiles if along_depth else _column_tiles
         loops = outer, stacked, row, column, depth
         for tile in shapes(row.size, column, c.dtype, target):
-            yield Tiling(c.dtype, swapped, *loops, along_depth, *c.converted, *tile)
+            yield Tiling(c.dtype, swapped, *loops, along_depth, c.reader, *tile)
 
     columns = [axis for axis in c.columns if axis.b == 1 or axis is c.columns[-1]] or [Axis(1)]
     for column in columns + [axis for axis in c.batch if axis.a == 1]:
@@ -180,7 +187,7 @@ def _cycles(t: Tiling, target: Target) -> float:
     is_contiguous = t.column.b == 1 or any(axis.b == 1 for axis in t.depth)
     per_element = 1 if not is_contiguous else 0.4 if t.must_pack_b else 2 / lanes
     packing = t.packs_b * depth * t.column.size * per_element
-    packing += (t.packs_a * 0.4 + t.converts_a) * depth * volume(t.stacked) * t.row.size
+    packing += t.packs_a * 0.4 * depth * volume(t.stacked) * t.row.size
     each = volume(t.stacked) * (tiles + scattered) + packing + CALL_CYCLES
     return volume(t.outer) * each * (1 + VARIANT_PRICE * len(shapes))
 
@@ -197,9 +204,11 @@ def _tile_cycles(t: Tiling, height: int, width: int, target: Target) -> float:
     products = height * across
     loads = across + (products if t.column.a else height)
     waiting = (CHAINS + 0.4) / sets_for(products)  # With no chain to spare, any delay is felt.
-    step = max(products, loads, (products + loads + 2) / 2, waiting) / 2
+    work = products + 2 * across * (t.reader.converts and not t.packs_b)
+    step = max(work, loads, (work + loads + 2) / 2, waiting) / 2
     if t.is_streamed and height == 1:  # Memory sets the pace, and likes its rows read evenly.
-        step = across * (2 + (across > 2))
+        run = width * t.reader.unit.bytes
+        step = across * (2 + (run > max(LINE, 2 * target.vector_bytes) or run < LINE))
     step += 0.5 * (target.vector_bytes > 32)  # Loads of whole lines want a large tile to hide them.
     if t.row.a * t.dtype.bytes % PAGE_BYTES == 0 and height > MAX_TILE_ROWS - 2:
         step *= 1.1  # The rows fill one set of the cache, so b evicts them.

@@ -42,15 +42,6 @@ class View:
             axes[axis] = tuple(Run(run.size, -run.stride) for run in axes[axis])
         return replace(self, axes=tuple(axes), offset=offset)
 
-    def before_conversion(self) -> View | None:
-        """The same strides into the array that the base is converted from, if there is one."""
-        if self.base.opcode != "convert":
-            return None
-        inner = view_of(self.base.operands[0])
-        if inner.axes != whole(self.base).axes:
-            return None
-        return View(inner.base, self.axes, self.offset + inner.offset, self.starts + inner.starts)
-
 
 def whole(inst: Instruction) -> View:
     dims = inst.shape.dims
@@ -157,3 +148,4 @@ _RULES: dict[str, Callable[[Instruction, View], View | None]] = {
     "slice": _slice,
     "dynamic-slice": _dynamic_slice,
 }
+STRIDED = _RULES.keys()

@@ -52,7 +52,8 @@ def dot_with_vectors(b: Rewriter, inst: Instruction) -> Instruction | None:
     )
     if _size(y, other.free) > 1 or runs_in_registers(inst) or inst.shape.dtype is PRED:
         return None
-    is_made_for_it = kind_of(x) is Kind.ELEMENTWISE and b.has_one_use(x)
+    made = x.operands[0] if x.opcode == "convert" else x  # A product can widen as it reads.
+    is_made_for_it = kind_of(made) is Kind.ELEMENTWISE and b.has_one_use(x) and b.has_one_use(made)
     if _size(x, side.free) > 1 and not (is_made_for_it and x.shape.size >= MIN_UNSTORED_ELEMENTS):
         return None
     pairs = dict(zip(side.batch + side.contracting, other.batch + other.contracting, strict=True))
