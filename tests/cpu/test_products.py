@@ -231,14 +231,14 @@ def test_narrow_weights_are_widened_as_they_are_packed(subscripts, dtype):
 def test_a_loop_reads_narrow_weights_in_place(subscripts, dtype):
     def fn(xs, w):
         def twice(x):
-            wide = w.astype("bfloat16").astype("float32")
+            wide = w.astype("bfloat16").T.astype("float32")
             return jnp.einsum(subscripts, x, wide) * jnp.einsum(subscripts, x + 1, wide)
 
         return lax.map(twice, xs)
 
     sizes = {"m": 2, "k": 301, "n": 333}
     x, w = ([sizes[axis] for axis in side] for side in subscripts.split(","))
-    weights = (normal(*w) * 9).astype(dtype)
+    weights = (normal(*w[::-1]) * 9).astype(dtype)
     assert assert_matches_jax(fn, normal(9, *x), weights).report.temp_bytes < weights.size / 2
 
 

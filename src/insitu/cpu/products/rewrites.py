@@ -140,7 +140,8 @@ def _with_depth_first(b: Builder, dot: Instruction, number: int, x: Instruction)
 
 def _gains_by_layout(dot: Instruction, number: int, target: Target) -> bool:
     order = _depth_first(dot, number)
-    if runs_in_registers(dot) or list(order) == sorted(order):
+    is_paired = all(x.shape.dtype is not dot.shape.dtype for x in dot.operands)
+    if is_paired or runs_in_registers(dot) or list(order) == sorted(order):
         return False
     b = Builder()
     trial = _with_depth_first(b, dot, number, dot.operands[number])

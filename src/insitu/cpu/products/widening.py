@@ -21,6 +21,7 @@ from insitu.hlo import Builder, DType, Instruction
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import S8, S32, U8
 from insitu.passes.rewrite import Rewriter
+from insitu.passes.simplify.products import transposed_operand
 
 
 def conversion_of(x: Instruction) -> Instruction | None:
@@ -109,7 +110,7 @@ def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Inst
 
     def reading_narrow(b: Builder, number: int) -> Instruction:
         given = enumerate(inst.operands)
-        return b.clone(inst, [_unwidened(b, x) if n == number else x for n, x in given])
+        return replace(inst, operands=[_unwidened(b, x) if n == number else x for n, x in given])
 
     costs = {
         number: _cycles(reading_narrow(Builder(), number), target) - saved(x)
@@ -118,7 +119,8 @@ def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Inst
     }
     if not costs or min(costs.values()) >= _cycles(inst, target):
         return None
-    return reading_narrow(b, min(costs, key=costs.__getitem__))
+    mixed = reading_narrow(b, min(costs, key=costs.__getitem__))
+    return (transposed_operand(b, mixed) if inst.opcode == "dot" else None) or b.add(mixed)
 
 
 def _cycles(product: Instruction, target: Target) -> float:
