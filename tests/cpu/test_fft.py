@@ -47,7 +47,7 @@ def check(kind, dims, rank=1, bits=32, backend=None):
     [
         *((1,), (3, 2), (4,), (9, 6), (21, 15)),  # shorter than a vector, or little longer
         *((64,), (3, 1000), (19, 128), (1, 2 * 7 * 11 * 13)),  # few rows and many
-        *((17,), (10, 2 * 101)),  # with large prime factors
+        *((17,), (10, 2 * 101), (9, 17 * 19), (2 * 23 * 29,), (9, 2 * 257)),  # large prime factors
         *((203, 256), (2 * 260 * 330,)),  # across threads
     ],
     ids=str,
@@ -68,6 +68,7 @@ def test_one_dimension(kind, dims):
         ((5120, 4), 2, 32),
         ((128, 270), 2, 64),
         ((4099,), 1, 64),
+        ((4 * 37, 3 * 43), 2, 64),
     ],
     ids=str,
 )

@@ -24,6 +24,7 @@ Parts = Sequence[Instruction]  # real and imaginary, or one array that has them 
 
 MAX_ROW_POINTS, MAX_COLUMN_POINTS = 1024, 4096  # of one step
 MIN_SPLIT_POINTS = 16
+MAX_LOOPED_TERMS = 300  # for each point, in full vectors. Bluestein's algorithm costs about 400.
 # Columns that lie far apart evict each other, so each visit must take whole cache lines.
 PANEL_BYTES, MIN_PANEL_STRIDE, MIN_PANEL_POINTS = 128, 1024, 128
 
@@ -71,7 +72,7 @@ class _Transforms:
     def along(self, parts: Parts, axis: int, scale: float = 1) -> Parts:
         b, dims = self.b, parts[0].shape.dims
         points, columns = dims[axis], math.prod(dims[axis + 1 :])
-        if not tables.radices(points):
+        if not self.is_direct(points, math.prod(dims[:axis]), columns):
             return self.by_convolution(parts, axis, scale)
         if columns == 1:
             return self.rows(parts, dims, points, scale)
@@ -83,6 +84,18 @@ class _Transforms:
         step = Step(math.prod(dims[:axis]), columns, points, lanes, side, side, scale)
         return self.step(parts, step, dims)
 
+    def is_direct(self, points: int, count: int, columns: int = 1) -> bool:
+        """Whether to transform it by its prime factors. Bluestein's steps would fill more lanes."""
+        height = self.as_matrix(points, count)[0]
+        lanes = self.fitting(columns if columns > 1 else height if height > 1 else count)
+        return tables.looped_terms(points) * self.lanes <= MAX_LOOPED_TERMS * lanes
+
+    def as_matrix(self, points: int, count: int) -> tuple[int, int]:
+        """The height and width as which each of `count` rows is taken."""
+        height, width = tables.two_factors(points, self.lanes)
+        few = count < self.lanes and points >= MIN_SPLIT_POINTS and height > count
+        return (height, width) if few or points > MAX_ROW_POINTS else (1, points)
+
     def rows(
         self, parts: Parts, dims: Dims, points: int, scale: float, pair: bool = False
     ) -> Parts:
@@ -93,9 +106,8 @@ class _Transforms:
         """
         count, paired = math.prod(dims) // points, len(parts) == 1
         final = _resized(dims, -1, 2 * points) if pair else dims
-        height, width = tables.two_factors(points, self.lanes)
-        few = count < self.lanes and points >= MIN_SPLIT_POINTS and height > count
-        if not few and points <= MAX_ROW_POINTS:
+        height, width = self.as_matrix(points, count)
+        if height == 1:
             lanes = self.fitting(count, points)
             step = Step(1, count, points, lanes, Side(True, paired), Side(True, pair), scale)
             return self.step(parts, step, final)
@@ -128,7 +140,7 @@ class _Transforms:
     def from_real(self, x: Instruction) -> Parts:
         dims, last = x.shape.dims, x.shape.rank - 1
         half = dims[-1] // 2
-        if dims[-1] % 2 or not tables.radices(half):
+        if dims[-1] % 2 or not self.is_direct(half, math.prod(dims[:-1])):
             whole = self.along_each([x, self.b.full(x.shape, 0)], range(last, last + 1))
             return [self.b.slice_axis(part, last, 0, half + 1) for part in whole]
         return self.untangle(self.rows([x], _resized(dims, -1, half), half, 1), half, False, 1)
@@ -137,7 +149,7 @@ class _Transforms:
         b, half = self.b, points // 2
         if points == 1:
             return b.op("multiply", parts[0], b.full(parts[0].shape, scale))
-        if points % 2 == 0 and tables.radices(half):
+        if points % 2 == 0 and self.is_direct(half, math.prod(parts[0].shape.dims[:-1])):
             parts = self.untangle(parts, half, True, 2 * scale)
             return self.rows(parts, parts[0].shape.dims, half, 1, pair=True)[0]
         (re, im), last = parts, parts[0].shape.rank - 1

@@ -7,9 +7,10 @@ from functools import partial
 
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value
-from insitu.cpu.fft.tables import radices
-from insitu.cpu.fft.tiles import Tile, Tiles
+from insitu.cpu.fft.tables import MAX_UNROLLED_RADIX, coefficient_count, looped_terms, radices
+from insitu.cpu.fft.tiles import Looping, Tile, Tiles
 from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch
+from insitu.cpu.support import LINE
 from insitu.hlo import DType, HloError, Instruction
 
 TARGET = "insitu.fft.step"
@@ -56,18 +57,27 @@ class Step:
     @property
     def cost(self) -> int:
         vectors = self.groups * self.panels * self.panel * self.points
-        return _POINT_COST * vectors * (len(radices(self.points)) + 1)
+        return vectors * (_POINT_COST * (len(radices(self.points)) + 1) + looped_terms(self.points))
 
     @property
     def is_shared(self) -> bool:
         return self.units > 1 and self.cost >= _SHARED_COST
 
     def tile_bytes(self, dtype: DType) -> int:
-        return -(-2 * self.points * self.lanes * dtype.bytes // 64) * 64 + _TILE_GAP
+        return _in_lines(2 * self.points * self.lanes * dtype.bytes) + _TILE_GAP
 
     def thread_bytes(self, dtype: DType) -> int:
-        """Two tiles for the passes, then the panel."""
+        """Two tiles for the passes, then the panel, then the points of a looped butterfly."""
+        return self.spare_offset(dtype) + _in_lines(
+            2 * looped_terms(self.points) * self.lanes * dtype.bytes
+        )
+
+    def spare_offset(self, dtype: DType) -> int:
         return (2 + self.panel * (self.panel > 1)) * self.tile_bytes(dtype)
+
+
+def _in_lines(size: int) -> int:
+    return -(-size // LINE) * LINE
 
 
 def _step_of(inst: Instruction) -> Step:
@@ -107,6 +117,7 @@ class _Kernel:
         self.twiddles, *self.cross = pointers
         scratch = scratch.offset(share.thread * step.thread_bytes(dtype))
         *self.buffers, self.panel = (scratch.offset(n * step.tile_bytes(dtype)) for n in range(3))
+        self.spare = scratch.offset(step.spare_offset(dtype))
 
     def transform_panel(self, group: Value, number: Value) -> None:
         step = self.step
@@ -129,18 +140,29 @@ class _Kernel:
         if not source:
             self.move(t, step.source, sources, held, load=True)
         source, run = source or t.dense(held), 1
-        *earlier, last = radices(step.points)
-        for radix in earlier:
-            t.butterflies(radix, source, t.dense(free), step.points // radix, run, twiddles)
-            source, held, free, run = t.dense(free), free, held, run * radix
+        for radix in radices(step.points):
+            count = step.points // radix
+            scale, into = 1.0, t.dense(free)
+            if count == run:
+                scale, into = step.scale, target or into
+            coefficients, twiddles = twiddles, twiddles.offset(coefficient_count(radix), t.dtype)
+            if radix > MAX_UNROLLED_RADIX:
+                looping = Looping(
+                    self.spare, coefficients, twiddles, self.f.constant(t.dtype, scale)
+                )
+                t.looped_butterflies(radix, source, into, count, run, looping)
+            elif count == run:
+                t.last_butterflies(radix, source, into, run, scale)
+            else:
+                t.butterflies(radix, source, into, count, run, twiddles)
+            source, held, free, run = into, free, held, run * radix
             twiddles = twiddles.offset(2 * (radix - 1) * (step.points // run), t.dtype)
-        t.last_butterflies(last, source, target or t.dense(free), run, step.scale)
         if step.crossed:
             by_point = self.cross[0].offset(in_group * (2 * step.points), t.dtype)
-            t.twiddle(free, step.points, by_point, self.cross[1])
+            t.twiddle(held, step.points, by_point, self.cross[1])
         if not target:
             rows = [p.offset(in_panel * (step.lanes * step.points), t.dtype) for p in targets]
-            self.move(t, step.target, rows, free, load=False)
+            self.move(t, step.target, rows, held, load=False)
 
     def starts(self, side: Side, arrays: list[Value], group: Value, first: Value) -> list[Value]:
         step = self.step

@@ -13,21 +13,34 @@ import numpy as np
 from insitu.codegen.values import power_above
 from insitu.hlo.shape import Array, DType
 
-ODD_RADICES = (13, 11, 7, 5, 3)
+MAX_UNROLLED_RADIX = 13  # The butterfly of a larger prime is a loop.
+LOOPED_RESULTS = 4  # the pairs of results that such a loop makes at once
 _kept = lru_cache(maxsize=16)
 
 
 def radices(length: int) -> list[int]:
-    """The passes of a transform, or none if the length has a factor with no butterfly.
+    """The passes of a transform.
 
     Radix 8 runs out of registers, except in the last pass, which has no twiddles.
     """
-    found = []
-    for radix in (*ODD_RADICES, 4):
-        while length % radix == 0 and length != 8:
-            found.append(radix)
-            length //= radix
-    return found if length == 1 else [*found, length] if length in (2, 8) else []
+    odd, factor, twos = [], 3, length & -length
+    length //= twos
+    while length > 1:
+        factor = length if factor * factor > length else factor
+        while length % factor == 0:
+            odd.append(factor)
+            length //= factor
+        factor += 2
+    fours = []
+    while twos % 4 == 0 and twos != 8:
+        fours.append(4)
+        twos //= 4
+    return odd[::-1] + fours + [twos] * (twos > 1)
+
+
+def looped_terms(length: int) -> int:
+    """How many terms the looped butterflies sum for each point."""
+    return sum(radix for radix in radices(length) if radix > MAX_UNROLLED_RADIX)
 
 
 def convolution_length(least: int) -> int:
@@ -59,13 +72,29 @@ def _parts(values: Array, dtype: DType, axis: int) -> Array:
 
 @_kept
 def pass_twiddles(length: int, dtype: DType) -> Array:
-    """Each pass's in turn, as [place in the sequence, output but the first, part]."""
+    """Each pass's in turn, as [place in the sequence, output but the first, part].
+
+    Those of a looped butterfly follow its coefficients.
+    """
     tables = []
     for radix in radices(length):
-        places = np.arange(length // radix)
-        tables.append(_roots(np.outer(places, range(1, radix)), length).ravel())
+        twiddles = _roots(np.outer(range(length // radix), range(1, radix)), length)
+        tables += [_coefficients(radix), _parts(twiddles, dtype, -1)]
         length //= radix
-    return _parts(np.concatenate(tables), dtype, -1)
+    return np.concatenate([table.ravel() for table in tables]).astype(dtype.numpy)
+
+
+def _coefficients(radix: int) -> Array:
+    """[block of results, cosines or sines, term, result]. The last block may overlap another."""
+    half = radix // 2 * (radix > MAX_UNROLLED_RADIX)
+    firsts = np.minimum(np.arange(0, half, LOOPED_RESULTS), half - LOOPED_RESULTS)
+    results = firsts[:, None, None] + np.arange(1, LOOPED_RESULTS + 1)
+    roots = _roots(results * np.arange(1, half + 1)[:, None] % radix, radix)
+    return np.stack([roots.real, -roots.imag], 1)
+
+
+def coefficient_count(radix: int) -> int:
+    return _coefficients(radix).size
 
 
 @_kept

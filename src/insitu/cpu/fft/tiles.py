@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from insitu.codegen.function import Function
 from insitu.codegen.values import Operand, Value, intrinsic_suffix
 from insitu.cpu.fft.butterflies import Complex, butterfly
+from insitu.cpu.fft.tables import LOOPED_RESULTS
 from insitu.cpu.lanes import transposed
 from insitu.hlo import DType
 
@@ -27,6 +29,15 @@ class Tile:
     @property
     def fields(self) -> tuple[Value, Value, Value]:
         return self.re, self.im, self.stride
+
+
+class Looping(NamedTuple):
+    """What a pass of looped butterflies needs."""
+
+    spare: Value  # room for one butterfly's points
+    coefficients: Value
+    twiddles: Value
+    scale: Value
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,62 @@ class Tiles:
 
         factor = self.f.constant(self.dtype, scale)
         self._call(f"last{radix}", write, *source.fields, *target.fields, count, factor)
+
+    def looped_butterflies(
+        self, radix: int, source: Tile, target: Tile, count: int, run: int, looping: Looping
+    ) -> None:
+        """The same pass for any odd radix. Results k and -k share their cosines and sines."""
+
+        def write(t: Tiles, *given: Value) -> None:
+            source, target, (radix, count, run), looping = *_two_tiles(given), given[6:9], given[9:]
+            spare, coefficients, twiddles, scale = looping
+            f, half = t.f, radix >> 1
+            folded = t.dense(spare)
+            with f.loop(0, count) as each:
+                group = each.index / run
+                place = each.index + group * run * (radix - 1)
+                twiddle = twiddles.offset(2 * (group * (radix - 1) - 1), t.dtype)
+                first, total = t._fold(source, each.index, count, radix, folded)
+                t._store_spaced(target, place, run, [total.scaled(scale)])
+                with f.loop(0, (half + (LOOPED_RESULTS - 1)) / LOOPED_RESULTS) as block:
+                    size = half * LOOPED_RESULTS
+                    cosines = coefficients.offset(2 * size * block.index, t.dtype)
+                    evens = t._weighted(folded, f.index(0), half, cosines)
+                    odds = t._weighted(folded, half, half, cosines.offset(size, t.dtype))
+                    start = (block.index * LOOPED_RESULTS).minimum(half - LOOPED_RESULTS)
+                    for n, (even, odd) in enumerate(zip(evens, odds, strict=True), 1):
+                        ys = (first + even).minus_i_times(odd), (first + even).plus_i_times(odd)
+                        for k, y in zip((start + n, radix - start - n), ys, strict=True):
+                            turned = y * t._scalars(twiddle, k).scaled(scale)
+                            t._store_spaced(target, place + k * run, run, [turned])
+
+        self._call("looped", write, *source.fields, *target.fields, radix, count, run, *looping)
+
+    def _fold(
+        self, source: Tile, first: Value, gap: Value, radix: Value, folded: Tile
+    ) -> tuple[Complex, Complex]:
+        """Store the sums of points j and -j, then their differences. Gives point 0 and the total."""
+        (start,), half = self._load_spaced(source, first, gap, 1), radix >> 1
+        with self.f.loop(0, half, [start.re, start.im]) as loop:
+            j = loop.index + 1
+            x, y = self._load_spaced(source, first + j * gap, (radix - 2 * j) * gap, 2)
+            self._store_spaced(folded, loop.index, half, [x + y, x - y])
+            total = Complex(*loop.state) + (x + y)
+            loop.state = [total.re, total.im]
+        return start, Complex(*loop.state)
+
+    def _weighted(self, tile: Tile, first: Value, count: Value, weights: Value) -> list[Complex]:
+        """Several sums of the same points, each with real weights of its own."""
+        f, zero = self.f, self.f.constant(self.dtype, 0).spread(self.lanes)
+        starts = [part.offset(first * tile.stride) for part in (tile.re, tile.im)]
+        with f.loop(0, count, [*starts, weights, *[zero] * (2 * LOOPED_RESULTS)]) as loop:
+            re, im, weights, *sums = loop.state
+            parts = self._vector(re), self._vector(im)
+            ws = [f.load(weights.offset(n, self.dtype), self.dtype) for n in range(LOOPED_RESULTS)]
+            sums = [parts[n % 2].intrinsic("fmuladd", ws[n // 2], x) for n, x in enumerate(sums)]
+            moved = (part.offset(tile.stride) for part in (re, im))
+            loop.state = [*moved, weights.offset(LOOPED_RESULTS, self.dtype), *sums]
+        return list(map(Complex, loop.state[3::2], loop.state[4::2]))
 
     def twiddle(self, dense: Value, count: int, by_point: Value, by_lane: Value) -> None:
         """Multiply each point by a number from one table, and by a vector from the other."""
