@@ -88,7 +88,7 @@ class _Transforms:
         """Whether to transform it by its prime factors. Bluestein's steps would fill more lanes."""
         height = self.as_matrix(points, count)[0]
         lanes = self.fitting(columns if columns > 1 else height if height > 1 else count)
-        return tables.looped_terms(points) * self.lanes <= MAX_LOOPED_TERMS * lanes
+        return points > 1 and tables.looped_terms(points) * self.lanes <= MAX_LOOPED_TERMS * lanes
 
     def as_matrix(self, points: int, count: int) -> tuple[int, int]:
         """The height and width as which each of `count` rows is taken."""

@@ -117,7 +117,7 @@ class Tiles:
     def _fold(
         self, source: Tile, first: Value, gap: Value, radix: Value, folded: Tile
     ) -> tuple[Complex, Complex]:
-        """Store the sums of points j and -j, then their differences. Gives point 0 and the total."""
+        """Store the sums of points j and -j, then the differences. Gives point 0 and the total."""
         (start,), half = self._load_spaced(source, first, gap, 1), radix >> 1
         with self.f.loop(0, half, [start.re, start.im]) as loop:
             j = loop.index + 1
