@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,10 +14,9 @@ import numpy as np
 
 from insitu.codegen.timings import MAX_EVENTS, Timings
 from insitu.hlo import Instruction
-from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import Array
 from insitu.runtime import thunks as t
-from insitu.runtime.summaries import summarise, work_of
+from insitu.runtime.summaries import flops_of, summarise, work_of
 
 TABLE_ROWS = 30
 
@@ -105,7 +103,7 @@ def profile_of(commands: Any) -> Profile:
         own = nanoseconds - sum(totals[inner][1] for inner in thunk.inner() if inner in totals)
         name, source = summarise(thunk)
         kind, work = re.split("[ :]", name)[0], work_of(thunk)
-        flops = sum(map(_flops, work)) if isinstance(thunk, t.DotThunk) else 0
+        flops = sum(map(flops_of, work)) if isinstance(thunk, t.DotThunk) else 0
         steps.append(
             Step(name, source, calls, own / 1e9, kind, calls * flops, calls * _bytes(thunk, work))
         )
@@ -119,16 +117,6 @@ def joined(profiles: Sequence[Profile]) -> Profile:
         steps += profile.steps
     every = np.concatenate(events)
     return Profile(steps, every[np.argsort(every[:, 1])[:MAX_EVENTS]])
-
-
-def _flops(inst: Instruction) -> int:
-    if inst.opcode == "dot":
-        depth = math.prod(inst.operands[0].shape.dims[n] for n in dot_sides(inst)[0].contracting)
-    elif inst.opcode == "convolution":
-        depth = math.prod(inst.operands[1].shape.dims[n] for n in inst.attrs["dim_labels"].rhs[1:])
-    else:
-        return 0
-    return 2 * inst.shape.size * depth
 
 
 def _bytes(thunk: t.Thunk, work: list[Instruction]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import inspect
 import runpy
@@ -77,6 +78,7 @@ def run_script(options: Namespace, start: Callable[[], AbstractContextManager[ob
     sys.argv = [str(path), *options.script_arguments]
     try:
         with ExitStack() as stack:
+            stack.callback(gc.unfreeze)  # The script's own files have to be closed at exit.
             _once_jax_is_imported(lambda: stack.enter_context(start()))
             load_script(path, "__main__")
     except SystemExit as exit:
@@ -176,8 +178,16 @@ def _once_jax_is_imported(action: Callable[[], object]) -> None:
             return spec if name == "jax" else None
 
     def execute_and_act(module: ModuleType) -> None:
-        execute(module)
-        action()
+        # What these imports make lives for ever, so the garbage collector need not scan it.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            execute(module)
+            action()
+        finally:
+            gc.freeze()
+            if was_enabled:
+                gc.enable()
 
     spec.loader.exec_module = execute_and_act
     sys.meta_path.insert(0, Finder())

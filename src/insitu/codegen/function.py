@@ -114,6 +114,8 @@ class Function:
         return Value(self, constant_text(dtype, value), dtype, 1, self.scopes[0], value)
 
     def index(self, value: Operand) -> Value:
+        if type(value) is int and abs(value) < 2**63:  # A short cut, for most of all constants.
+            return Value(self, str(value), S64, 1, self.scopes[0], value)
         return value if isinstance(value, Value) else self.constant(S64, value)
 
     def symbol(self, name: str) -> Value:

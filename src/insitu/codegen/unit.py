@@ -23,25 +23,23 @@ class Unit:
         self.drafts: dict[Hashable, Any] = {}  # what emitters chose, for equal work that follows
         self.loop_count = 0
         self.pace: str | None = None  # the global that times the loop being written, on the CPU
-        self._defined_helpers: set[str] = set()
+        self.is_quick = False  # whether what is defined now is not worth optimising
         self._names: dict[str, str] = {}
 
     def define(self, f: Function, name: str | None = None, prefix: str = "") -> str:
         """Add a function and return its name. Unnamed ones are internal, and equal ones merge."""
-        text = f.text()
-        if name is None and text in self._names:
-            return self._names[text]
+        text, is_helper = f.text(), prefix == "internal"
         if name is None:
-            name = self._names[text] = f"f{len(self._names)}"
-            prefix = f"internal {prefix}"
+            name, prefix = self.name_for("f", text), f"internal {prefix}"
+            if name in self.stack_depths:
+                return name
         self.declarations[name] = ""
-        self.definitions.append(f"define {prefix} {f.return_type} @{name}{text}")
         self.stack_depths[name] = f.stack_bytes + f.callee_stack_bytes
         self.stack_bytes = max(self.stack_bytes, self.stack_depths[name])
         for helper in f.helpers:
-            if helper not in self._defined_helpers:
-                self._defined_helpers.add(helper)
+            if helper not in self.stack_depths:
                 self.define(self.helpers[helper], helper, "internal")
+        self.add(name, f"define {prefix} {f.return_type} @{name}{text}", is_helper)
         return name
 
     def table(self, array: Array) -> str:
@@ -49,10 +47,17 @@ class Unit:
         data = array.tobytes()
         escaped = "\\" + data.hex("\\") if data else ""
         text = f'[{len(data)} x i8] c"{escaped}", align 64'
-        if text not in self._names:
-            self._names[text] = f"t{len(self._names)}"
-            self.definitions.append(f"@{self._names[text]} = internal constant {text}")
-        return self._names[text]
+        if (name := self.name_for("t", text)) not in self.declarations:
+            self.declarations[name] = ""
+            self.add(name, f"@{name} = internal constant {text}")
+        return name
+
+    def name_for(self, letter: str, text: str) -> str:
+        return self._names.setdefault(text, f"{letter}{len(self._names)}")
+
+    def add(self, name: str, text: str, is_helper: bool = False) -> None:
+        """The definition of a function or of a global."""
+        self.definitions.append(text)
 
     def text(self) -> str:
         return "\n".join(

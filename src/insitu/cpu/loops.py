@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,12 @@ class FusionArguments:
         self.site, self.body = site, site.instruction.called[0]
         self.pointers = list({p.ref: p for p in (*site.operands, *site.results)}.values())
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for fusions that can run the same code."""
+        refs = [pointer.ref for pointer in (*self.site.operands, *self.site.results)]
+        return fingerprint(self.body), *map(refs.index, refs)
+
     def bind(self, share: Share) -> tuple[Elements, list[Memory]]:
         """The emitter over the operands, and the results."""
         inside = {p.ref: given for p, given in zip(self.pointers, share.arguments, strict=False)}
@@ -58,8 +64,7 @@ class FusionArguments:
 
 def emit_loop_kernel(site: Site) -> None:
     arguments, known = FusionArguments(site), site.f.unit.drafts
-    refs = [pointer.ref for pointer in (*site.operands, *site.results)]
-    key = fingerprint(arguments.body), *map(refs.index, refs)
+    key = arguments.key
     best = known[key] = known.get(key) or _best_kernel(arguments)
     best.launch(site.f, arguments.pointers)
 

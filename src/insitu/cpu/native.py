@@ -56,41 +56,75 @@ def _require_spare_memory() -> None:
         raise Error("out of memory while compiling") from None
 
 
-def _machine(target: Target, code_model: str | None = None) -> Any:
-    """Every use of LLVM starts here. By default the code is for its own loader."""
+def _machine(target: Target, code_model: str | None = None, is_quick: bool = False) -> Any:
+    """By default the code is for LLVM's own loader."""
     _require_spare_memory()
     _initialize()
     code_model = code_model or platform_of(target).code_model
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel=code_model
+        target.cpu, target.features, opt=0 if is_quick else 2, reloc="pic", codemodel=code_model
     )
 
 
-def _parse(text: str, machine: Any) -> Any:
+@cache
+def _idle_machines(target: Target, is_quick: bool) -> list[Any]:
+    """A new one takes as long to set up as a small program does to compile."""
+    return []
+
+
+@cache
+def _data_layout(target: Target) -> str:
+    return str(_machine(target, "small").target_data)
+
+
+def _parse(text: str, target: Target) -> Any:
+    _require_spare_memory()
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.data_layout = str(machine.target_data)
+    module.data_layout = _data_layout(target)
     module.verify()
     return module
 
 
-def prepared(text: str, target: Target) -> Callable[[], bytes]:
-    """A function that gives the object code. Several may run at once.
+def prepared(text: str, target: Target, is_quick: bool = False) -> Callable[[], bytes]:
+    """A function that gives the object code, unoptimised if `is_quick`. Several may run at once.
 
     llvmlite puts one lock around all of LLVM, which needs none between modules that share no
     context and no target machine. So this calls the function behind the lock.
     """
-    machine = _machine(target)
-    module, lib = _parse(text + _room_for_calls(text, target), machine), llvm.ffi.lib
+    module, lib = _parse(text + _room_for_calls(text, target), target), llvm.ffi.lib
+    idle = _idle_machines(target, is_quick)
 
     def emit() -> bytes:
-        with llvm.ffi.OutputString() as error:
-            buffer = lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
-            assert buffer, str(error)
-        code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
-        lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        try:
+            machine = idle.pop()
+        except IndexError:
+            machine = _machine(target, is_quick=is_quick)
+        error = ctypes.c_char_p()
+        buffer = lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, ctypes.byref(error))
+        assert buffer, error.value
+        idle.append(machine)
+        start, size, dispose = _buffer_functions()
+        code = ctypes.string_at(start(buffer), size(buffer))
+        dispose(buffer)
         return code
 
     return emit
+
+
+@cache
+def _buffer_functions() -> list[Any]:
+    """These keep the GIL, as a worker that gave it up would wait for it while Python writes IR."""
+    results = {
+        "GetBufferStart": ctypes.c_void_p,
+        "GetBufferSize": ctypes.c_size_t,
+        "DisposeMemoryBuffer": None,
+    }
+    return [
+        ctypes.PYFUNCTYPE(result, ctypes.c_void_p)(
+            address_of(getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn)
+        )
+        for name, result in results.items()
+    ]
 
 
 def _room_for_calls(text: str, target: Target) -> str:
@@ -110,7 +144,7 @@ def object_code(text: str, target: Target) -> bytes:
 def linkable_code(text: str, target: Target, public: Mapping[str, str], prefix: str) -> bytes:
     """For a linker. `public` renames symbols, and other definitions are local, with `prefix`."""
     machine = _machine(target, "small")
-    module = _parse(text, machine)
+    module = _parse(text, target)
     symbols = {symbol.name: symbol for symbol in (*module.functions, *module.global_variables)}
     for name, symbol in symbols.items():
         if name not in public and not symbol.is_declaration:
@@ -122,7 +156,7 @@ def linkable_code(text: str, target: Target, public: Mapping[str, str], prefix: 
 
 def assembly(text: str, target: Target) -> str:
     machine = _machine(target)
-    return str(machine.emit_assembly(_parse(text, machine)))
+    return str(machine.emit_assembly(_parse(text, target)))
 
 
 def imports_of(unit: Unit) -> list[str]:
@@ -154,8 +188,9 @@ class Library:
                     llvm.add_symbol(name, find(name))
         # LLVM's own allocator can put a large array between an object's code and its data, and
         # then aborts because they are over 2 GiB apart. llvmlite's keeps each object together.
-        empty, machine = llvm.parse_assembly(""), _machine(host_target())
+        empty, machine = llvm.parse_assembly(""), _machine(replace(host_target(), features=""))
         self._engine = llvm.create_mcjit_compiler(empty, machine, use_lmm=True)
+        self._engine.remove_module(empty)  # Or it would be compiled.
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

@@ -22,6 +22,7 @@ from insitu.cpu import bulk
 from insitu.cpu.callouts import emit_callout, emit_rng_state
 from insitu.cpu.collectives import NETWORK, Calls
 from insitu.cpu.commands import ENTRY, EXTERNALS, External
+from insitu.cpu.effort import Effort
 from insitu.cpu.launch import Routine, Site
 from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
@@ -70,6 +71,7 @@ class Recording:
         self._numbers: dict[Hashable, int] = {}
         self.link, self.network, self.calls = Link.of(program.module), network, calls
         self.has_arena_on_stack = program.arena.size <= STACK_ARENA_BYTES
+        self.effort = Effort.of(program.thunks)
         self.define_entry(self._define_body())
 
     def define_entry(self, body: str) -> None:
@@ -77,9 +79,10 @@ class Recording:
         f = Function(self.unit, [POINTER], POINTER)
         heap_bytes = f.index(0 if self.has_arena_on_stack else self.program.arena.size)
         f.returns(f.call_for(POINTER, RUN_PROGRAM, f.symbol(body), *f.parameters, heap_bytes))
+        self.unit.is_quick = True
         self.unit.define(f, ENTRY)
         pointers = f"[{len(self.externals)} x ptr] zeroinitializer"
-        self.unit.definitions.append(f"@{EXTERNALS} = dso_local global {pointers}")
+        self.unit.add(EXTERNALS, f"@{EXTERNALS} = dso_local global {pointers}")
 
     def _define_body(self) -> str:
         f = Function(self.unit, [POINTER, POINTER])
@@ -88,8 +91,9 @@ class Recording:
             arena, f.stack_bytes = f.allocate(self.program.arena.size), 0  # It counts as the arena.
         if self.link:  # Ranks compare their programs even if these never communicate.
             self.external(f, Link, self.link)
-        _Recorder(self, f, table, arena).sequence(self.program.thunks)
-        return self.unit.define(f)
+        recorder = _Recorder(self, f, table, arena)
+        recorder.sequence(self.program.thunks)
+        return recorder.define()
 
     def external(self, f: Function, key: Hashable, external: External) -> Value:
         number = self._numbers.setdefault(key, len(self.externals))
@@ -104,6 +108,11 @@ class _Recorder:
     def __init__(self, recording: Recording, f: Function, table: Value, arena: Value) -> None:
         self.recording, self.f, self.table, self.arena = recording, f, table, arena
         self.addresses = Addresses(f, self.home)
+        self.is_quick = True
+
+    def define(self) -> str:
+        self.f.unit.is_quick = self.is_quick
+        return self.f.unit.define(self.f)
 
     def home(self, buffer: Buffer) -> Value:
         if buffer.space is Space.ARENA:
@@ -121,7 +130,7 @@ class _Recorder:
         return _Recorder(self.recording, f, *f.parameters)
 
     def call(self, nested: _Recorder) -> None:
-        self.f.call(self.f.unit.define(nested.f), self.table, self.arena)
+        self.f.call(nested.define(), self.table, self.arena)
 
     def sequence(self, thunks: list[t.Thunk]) -> None:
         if len(thunks) <= MAX_THUNKS_PER_FUNCTION:
@@ -142,10 +151,13 @@ class _Recorder:
         note_time(timings, self.recording.external(self.f, timings, timings), thunk, start)
 
     def record(self, thunk: t.Thunk) -> None:
-        f, addresses = self.f, self.addresses
+        f, addresses, effort = self.f, self.addresses, self.recording.effort
+        f.unit.is_quick = thunk in effort.quick
+        self.is_quick &= thunk in effort.quick_calls
         match thunk:
             case t.RegionThunk():
                 region = self.nested()
+                region.is_quick = thunk in effort.quick
                 emit_region(region.addresses, thunk, region.call_out)
                 self.call(region)
             case t.StartThunk():

@@ -13,7 +13,7 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.movement import clamped
 from insitu.codegen.target import Target
 from insitu.codegen.values import POINTER, Value
-from insitu.cpu.launch import MIN_TASK_COST, TASKS_PER_THREAD, Routine, Share, Site, launch
+from insitu.cpu.launch import MIN_TASK_COST, TASKS_PER_THREAD, Draft, Routine, Share, Site, draft
 from insitu.cpu.loops import FusionArguments, emit_loop_kernel
 from insitu.cpu.products.blocking import Blocking, Result, choose_blocking, pieces
 from insitu.cpu.products.contraction import contraction_of
@@ -82,23 +82,30 @@ def _scratch_size(fusion: Instruction, target: Target) -> int:
 
 
 def _emit(site: Site) -> None:
-    product = _plan(site.instruction, site.f.target)
-    if product is None:
-        emit_loop_kernel(site)
-        return
-    for base, offset in product.staged.items():
-        _stage(site, base, offset)
-    arguments, blocking = FusionArguments(site), product.blocking
+    """Equal layers share one plan and one kernel."""
+    arguments, known = FusionArguments(site), site.f.unit.drafts
     pointers = [*arguments.pointers, site.scratch or site.f.constant(POINTER, 0)]
-    tasks = blocking.threads * (
-        TASKS_PER_THREAD if blocking.threads == site.f.target.threads else 1
-    )
+    key = arguments.key, *(x for x in site.instruction.attrs.items() if x[1] is not arguments.body)
+    if key not in known:
+        product = _plan(site.instruction, site.f.target)
+        known[key] = product and (site.instruction, product, _draft(product, arguments, pointers))
+    if not known[key]:
+        return emit_loop_kernel(site)
+    first, product, kernel = known[key]
+    for base, offset in product.staged.items():
+        _stage(replace(site, instruction=first), base, offset)
+    kernel.launch(site.f, pointers, math.prod(product.blocking.unit_dims))
+
+
+def _draft(product: _Product, arguments: FusionArguments, pointers: list[Value]) -> Draft:
+    unit, threads = arguments.site.f.unit, product.blocking.threads
+    tasks = threads * (TASKS_PER_THREAD if threads == unit.target.threads else 1)
 
     def kernel(share: Share) -> None:
         _emit_units(product, arguments, share)
         share.f.cost = tasks * MIN_TASK_COST
 
-    launch(site.f, pointers, math.prod(blocking.unit_dims), kernel, blocking.threads > 1)
+    return draft(unit, pointers, math.prod(product.blocking.unit_dims), kernel, threads > 1)
 
 
 def _stage(site: Site, base: Instruction, offset: int) -> None:

@@ -29,7 +29,7 @@ class Shared:
 
     def define(self, unit: Unit) -> None:
         contents = f"[{self.size} x i8] zeroinitializer"
-        unit.definitions.append(f"@{self.name} = dso_local global {contents}, align {2 * LINE}")
+        unit.add(self.name, f"@{self.name} = dso_local global {contents}, align {2 * LINE}")
 
     def field(self, f: Function, offset: Operand) -> Value:
         return f.symbol(self.name).offset(offset)
