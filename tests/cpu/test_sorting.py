@@ -59,6 +59,22 @@ def test_digits_on_which_all_keys_agree_are_skipped(greatest):
     assert_same_bits_as_jax(with_places, keys)
 
 
+@pytest.mark.parametrize("length", [203, 30_011])
+def test_rows_that_are_nearly_in_order(length):
+    rows = np.tile(np.sort(with_ties((length,), "float32")), (6, 1))
+    rows[1, ::37] = rows[1, 3::37][-1]
+    rows[2, -1], rows[3, 0] = -np.inf, np.inf
+    rows[4, length // 2 :] = rows[4, length // 2 :][::-1]
+    rows[5, : length - 1 : 2], rows[5, 1::2] = rows[0, 1::2], rows[0, : length - 1 : 2]
+    assert_same_bits_as_jax(with_places, rows)
+
+
+@pytest.mark.parametrize("length", [3000, 40_000])
+def test_leading_digits_that_only_seem_to_tell_keys_apart(length):
+    high, low = np.random.default_rng(0).integers(0, 200, (2, length), np.int64)
+    assert_same_bits_as_jax(with_places, high * 0x0001010101000000 + low)
+
+
 @pytest.mark.parametrize("length", [5, 60, 800])
 def test_several_keys(length):
     major = np.random.default_rng(0).integers(0, 4, length, np.int32)

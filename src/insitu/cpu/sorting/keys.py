@@ -66,7 +66,7 @@ def ranks_of(
 
         def count(is_earlier: bool | None, other: Value, state: Values) -> Values:
             tie = other.resize(counter) < places if is_earlier is None else is_earlier
-            return [state[0] - _precedes(held.load(other), mine, tie).cast("sext", counter)]
+            return [state[0] - precedes(held.load(other), mine, tie).cast("sext", counter)]
 
         rank = [f.constant(counter, 0).spread(lanes)]
         if blocks > 1:
@@ -76,7 +76,7 @@ def ranks_of(
     return ranks
 
 
-def _precedes(xs: Values, ys: Values, if_equal: Value | bool) -> Value:
+def precedes(xs: Values, ys: Values, if_equal: Value | bool) -> Value:
     result = if_equal
     for x, y in zip(xs[::-1], ys[::-1], strict=True):
         if isinstance(result, bool):

@@ -9,7 +9,7 @@ from insitu.codegen.function import Function, Values
 from insitu.codegen.values import Operand, Value
 from insitu.cpu.support import LINE
 from insitu.hlo import DType
-from insitu.hlo.shape import PRED
+from insitu.hlo.shape import PRED, S64, U64
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,17 @@ class Row:
 
 def choose(test: Value, xs: Values, ys: Values) -> list[Value]:
     return [test.select(x, y) for x, y in zip(xs, ys, strict=True)]
+
+
+def lane_bits(mask: Value) -> Value:
+    """A bit for each lane that is true."""
+    bits = mask.shuffle([min(n, mask.lanes - 1) for n in range(64)])
+    return bits.regrouped(U64, 1) & (1 << mask.lanes) - 1
+
+
+def lowest_bit(bits: Value) -> Value:
+    f = bits.f
+    return f.call_pure("llvm.cttz.i64", U64, 1, bits, f.constant(PRED, True)).bitcast(S64)
 
 
 def on_stack(f: Function, dtypes: Sequence[DType], length: int) -> Row:

@@ -13,9 +13,9 @@ from insitu.codegen.function import Function, Values
 from insitu.codegen.values import Value, intrinsic_suffix
 from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.cpu.sorting.keys import integer_key, key_type, ranks_of
-from insitu.cpu.sorting.rows import Row, in_vectors, on_stack
+from insitu.cpu.sorting.rows import Row, in_vectors, lane_bits, lowest_bit, on_stack
 from insitu.hlo import DType
-from insitu.hlo.shape import PRED, S32, S64, U64
+from insitu.hlo.shape import S32, S64
 
 MAX_COUNTED = 64
 VECTORS_PER_TEST = 4
@@ -102,15 +102,12 @@ class _Best:
         passes = keys(start, lanes) >= self.state.load(0)[1]
 
         def offer_lowest(state: Values) -> Values:
-            lane = f.call_pure("llvm.cttz.i64", U64, 1, state[0], f.constant(PRED, True))
-            place = start + lane.bitcast(S64)
+            place = start + lowest_bit(state[0])
             self.offer(keys(place, 1), place.resize(S32))
             return [state[0] & state[0] - 1]
 
         def offer_each() -> None:
-            bits = passes.shuffle([min(n, lanes - 1) for n in range(64)])
-            mask = bits.regrouped(U64, 1) & (1 << lanes) - 1
-            f.while_loop([mask], lambda state: state[0].differs(0), offer_lowest)
+            f.while_loop([lane_bits(passes)], lambda state: state[0].differs(0), offer_lowest)
 
         f.when(passes.any_lane(), offer_each, rare=True)
 
