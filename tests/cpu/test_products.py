@@ -321,6 +321,20 @@ def test_weights_are_laid_out_once_before_a_loop():
     assert KernelThunk in map(type, plan_of(hlo_of(fn, *arguments)).thunks)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("subscripts", ["d,kdf->kf", "td,tkdf->tkf", "tkf,tkdf->td", "mf,kdf->kdm"])
+def test_chosen_matrices_are_not_copied(subscripts, dtype):
+    sizes = {"t": 2, "k": 3, "m": 5, "d": 130, "f": 257}
+    left, right = subscripts.split("->")[0].split(",")
+
+    def fn(x, stack, chosen):
+        return jnp.einsum(subscripts, x, stack[chosen].astype("float32"))
+
+    x, stack = normal(*map(sizes.get, left)), normal(4, 130, 257).astype(dtype)
+    chosen = np.int32([[3, -2, 9], [0, 1, 1]])[0 if "t" not in right else ...]
+    assert assert_matches_jax(fn, x, stack, chosen).report.temp_bytes < stack[0].nbytes
+
+
 def test_batched_products_of_vectors():
     assert_matches_jax(partial(jnp.einsum, "akb,bka->ab"), normal(5, 100, 7), normal(7, 100, 5))
 

@@ -10,6 +10,7 @@ from insitu.analysis.loops import state_size
 from insitu.analysis.registers import runs_in_registers
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
+from insitu.cpu.products.gathered import chosen_from, one_matrix_at_a_time
 from insitu.cpu.products.pooling import pool_in_the_product
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.upsampling import convolve_by_phases
@@ -34,7 +35,9 @@ def prepare(module: Module, target: Target) -> None:
         if inst.opcode == "loop":
             return any(map(conversion_of, inst.operands)) or _has_awkward_weights(inst, target)
         if inst.opcode == "dot":
-            return _depth_parts(inst) > 1 or any(map(conversion_of, inst.operands))
+            return _depth_parts(inst) > 1 or any(
+                conversion_of(x) or chosen_from(x) for x in inst.operands
+            )
         return inst.opcode == "convolution"
 
     if any(is_affected(inst) for each in module.computations for inst in each.instructions):
@@ -42,7 +45,14 @@ def prepare(module: Module, target: Target) -> None:
         rules: Rules = {
             "convolution": [convolve_by_phases, _pad_first, in_pairs, widen],
             "reduce-window": [pool_in_the_product],
-            "dot": [_sum_in_parts, in_pairs, _in_floats, widen, partial(_lay_out_once, target)],
+            "dot": [
+                one_matrix_at_a_time,
+                _sum_in_parts,
+                in_pairs,
+                _in_floats,
+                widen,
+                partial(_lay_out_once, target),
+            ],
         }
         rewrite(module, merge_rules(movement.RULES, rules))
 
