@@ -79,3 +79,35 @@ def test_large_overlapping_windows_take_an_axis_at_a_time(pooled, window, start,
     hlo = pooling(pooled, window, start)
     assert count("reduce-window", hlo) == passes
     assert_matches_interpreter(hlo)
+
+
+def rolling(opcode, start, dims, window):
+    return f"""combine {{
+      a = f32[] parameter(0)
+      b = f32[] parameter(1)
+      ROOT c = f32[] {opcode}(a, b)
+    }}
+    ENTRY main {{
+      x = f32[{dims}] parameter(0)
+      start = f32[] constant({start})
+      ROOT y = reduce-window(x, start), window={{{window}}}, to_apply=combine
+    }}"""
+
+
+@pytest.mark.parametrize(("opcode", "start"), [("add", 0), ("maximum", "-inf"), ("add", 1)])
+@pytest.mark.parametrize(
+    ("dims", "window"),
+    [
+        ("900", "size=401 pad=200_200"),
+        ("700", "size=97 stride=3 pad=-5_120"),
+        ("500,3", "size=59x1 rhs_dilate=2x1 pad=7_0x0_0"),
+        ("2,300", "size=1x64 pad=0_0x63_0"),
+        ("90", "size=131 pad=150_150"),
+    ],
+)
+def test_long_windows_share_short_ones(opcode, start, dims, window):
+    hlo = rolling(opcode, start, dims, window)
+    assert (count("reduce-window", hlo) > 1) == (start != 1)
+    x = np.random.default_rng(0).standard_normal([*map(int, dims.split(","))], np.float32)
+    x.flat[[11, -9]] = np.inf, np.nan
+    assert_matches_interpreter(hlo, x)

@@ -16,6 +16,7 @@ from insitu.passes.patterns import is_scalar_code, map_scalars, real_axes, splat
 from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_OVERLAPPING_WINDOWS = 16
+SHORT_WINDOWS = range(6, 13)
 PASS_COST = 4  # of storing an element and loading it again, in elements of a window
 
 
@@ -39,6 +40,38 @@ def one_axis_at_a_time(b: Rewriter, inst: Instruction) -> Instruction | None:
             then = (*window[:axis], WindowDim(1), *window[axis + 1 :])
             return b.amended(inst, [x, initial], window=then)
     return None
+
+
+def windows_of_windows(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """A long window is short ones end to end, which its neighbours share, and a few more elements.
+
+    Nothing is subtracted, so an infinity or a large term affects only the windows that hold it.
+    """
+    window, (x, initial, *others) = inst.attrs["window"], inst.operands
+    if others or identity_of(inst.attrs["to_apply"]) is None or not starts_neutral(inst):
+        return None
+    axes = [axis for axis, w in enumerate(window) if w != WindowDim(1)]
+    if len(axes) != 1 or (w := window[axes[0]]).base_dilation > 1:
+        return None
+    length, count = x.shape.dims[axes[0]], inst.shape.dims[axes[0]]
+    if w.size == length and {w.low, w.high} == {0, length - 1}:  # A running total has its own rule.
+        return None
+    short = min(SHORT_WINDOWS, key=lambda n: n + w.size % n + PASS_COST * bool(w.size % n))
+    (whole, rest), gap = divmod(w.size, short), w.window_dilation
+    cost = (short + PASS_COST) * (length + w.low + w.high) + (whole + rest + PASS_COST) * count
+    if not count or cost >= w.size * count:
+        return None
+
+    def reduced(x: Instruction, **changes: int) -> Instruction:
+        changed = (w._replace(**changes) if n in axes else old for n, old in enumerate(window))
+        return b.amended(inst, [x, initial], window=tuple(changed))
+
+    parts = reduced(x, size=short, stride=1)
+    total = reduced(parts, size=whole, window_dilation=short * gap, low=0, high=-rest * gap)
+    if not rest:
+        return total
+    ends = reduced(x, size=rest, low=w.low - whole * short * gap)
+    return map_scalars(b, inst.attrs["to_apply"], [total, ends])[0]
 
 
 def _positions(b: Builder, shape: Shape) -> Instruction:
@@ -123,4 +156,7 @@ def _scatter_flat(
     return b.reshape(result, target.shape.dims)
 
 
-RULES: Rules = {"reduce-window": [one_axis_at_a_time], "select-and-scatter": [select_and_scatter]}
+RULES: Rules = {
+    "reduce-window": [one_axis_at_a_time, windows_of_windows],
+    "select-and-scatter": [select_and_scatter],
+}
