@@ -187,3 +187,23 @@ def test_a_long_narrow_sum_does_not_stall():
       y = bf16[] reduce(x, zero), dimensions={0}, to_apply=add
     }"""
     assert insitu.compile(hlo)(np.ones(50_000, ml_dtypes.bfloat16))[0] == ml_dtypes.bfloat16(5e4)
+
+
+@pytest.mark.parametrize("dtype", ["s64", "u64"])
+def test_wide_division_on_both_sides_of_what_floats_hold(dtype):
+    edges = [
+        sign * (2**n + k)
+        for n in (0, 1, 26, 49, 50, 51, 53, 63)
+        for k in (-1, 0, 1)
+        for sign in (1, -1)
+    ]
+    values = np.array([n % 2**64 for n in edges], np.uint64).view(DTYPES[dtype].numpy)
+    x, y = (np.repeat(grid, 16) for grid in np.meshgrid(values, values))
+    hlo = f"""ENTRY main {{
+      x = {dtype}[{x.size}] parameter(0)
+      y = {dtype}[{x.size}] parameter(1)
+      quotient = divide(x, y)
+      rest = remainder(x, y)
+      ROOT both = tuple(quotient, rest)
+    }}"""
+    assert_matches_interpreter(hlo, x, y)

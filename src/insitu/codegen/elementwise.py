@@ -144,15 +144,30 @@ def _safe_divisor(x: Value, y: Value) -> Value:
 
 
 def _divides_as_floats(x: Value, y: Value) -> bool:
-    """Processors divide vectors of floats but not of integers, and f64 is exact for 32 bits."""
-    return x.dtype.bits <= 32 and y.constant is None and max(x.lanes, y.lanes) > 2
+    """Processors divide vectors of floats but not of integers, and f64 is exact for 51 bits."""
+    return y.constant is None and max(x.lanes, y.lanes) > 2
 
 
 def _quotient(x: Value, y: Value) -> Value:
     if not _divides_as_floats(x, y):
         return x / y
+    if x.dtype.bits > 32:
+        return x.f.once(f"{x.dtype} quotient", [x, y], lambda: _wide_quotient(x, y))[0]
     ratio = convert(x, F64) / convert(y, F64)
     return ratio.cast("fptosi" if x.dtype.kind == "signed" else "fptoui", x.dtype)
+
+
+def _wide_quotient(x: Value, y: Value) -> list[Value]:
+    """Added to this anchor, a small integer is the low bits of a float. AVX2 has no conversion."""
+    anchor, anchor_bits, limit = 1.5 * 2.0**52, 0x4338 << 48, 1 << 50
+
+    def as_floats() -> list[Value]:
+        top, bottom = ((z + anchor_bits).bitcast(F64) - anchor for z in (x, y))
+        return [((top / bottom).intrinsic("trunc") + anchor).bitcast(x.dtype) - anchor_bits]
+
+    offset = limit if x.dtype.kind == "signed" else 0
+    is_large = ((x + offset | y + offset) & -2 * limit).differs(0)
+    return x.f.switch(is_large.any_lane(), [lambda: [x / y], as_floats])
 
 
 def _remainder(x: Value, y: Value) -> Value:
