@@ -62,3 +62,15 @@ def test_a_small_table_is_not_read_lane_by_lane(features):
     code = assembly_of(hlo, target)
     assert "vperm" in code
     assert "vpextr" not in code
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float32", "float64"])
+def test_repeated_elements(dtype, vector_bytes):
+    def repeated(x):
+        return [jnp.repeat(x, n, -1)[:, n % 3 :] == jnp.tile(x, n)[:, n % 3 :] for n in (2, 3, 11)]
+
+    x = np.random.default_rng(0).integers(0, 3, (3, 203)).astype(dtype)
+    backend = CpuBackend(replace(native.host_target(), vector_bytes=vector_bytes))
+    with jax.enable_x64():
+        assert_matches_interpreter(hlo_of(repeated, x), x, backend=backend)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from insitu.codegen.function import Function
 from insitu.codegen.values import Value, join_lanes
 from insitu.hlo.shape import PRED, S32, S64, U32, U64, Dims, DType, row_major_strides
+
+RARELY = 16  # once in so many vectors
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Variable:
     ref: str
     greatest: int
     value: Value = field(compare=False)
+    # A test that nearly always holds, and what the lanes are if it does.
+    usual: tuple[Value, Affine] | None = field(default=None, compare=False)
 
 
 Terms = tuple[tuple[Variable, int], ...]  # in a fixed order, with coefficients that are not 0
@@ -33,11 +38,11 @@ class Affine:
     lanes: int = 1
 
     @staticmethod
-    def of(value: Value, greatest: int) -> Affine:
+    def of(value: Value, greatest: int, usual: tuple[Value, Affine] | None = None) -> Affine:
         """`value` is an s64 from 0 to `greatest`."""
         if value.constant is not None or greatest == 0:
             return Affine(int(value.constant or 0))
-        return Affine(0, ((Variable(value.ref, greatest, value), 1),), 0, value.lanes)
+        return Affine(0, ((Variable(value.ref, greatest, value, usual), 1),), 0, value.lanes)
 
     @staticmethod
     def each_lane(lanes: int) -> Affine:
@@ -142,9 +147,35 @@ class Affine:
         coarse, fine = rest._split(unit)
         if unit == 1 or not 0 <= fine.bounds[0] <= fine.bounds[1] < unit:
             unit, coarse, fine = 1, rest, Affine()
+            if not rest.is_scattered and 0 < rest.step < divisor < high - rest.step * rest.lanes:
+                first, left = rest.at_lane(0).divide(f, divisor)
+                quotient, remainder = left._divide_lanes(f, divisor, rest)
+                return whole + first + quotient, remainder
         value, by = coarse.value(f, U32 if high < 2**32 else U64), divisor // unit
         quotient = Affine.of((value / by).resize(S64), high // divisor)
         return whole + quotient, Affine.of((value % by).resize(S64), by - 1) * unit + fine
+
+    def _divide_lanes(self, f: Function, divisor: int, like: Affine) -> tuple[Affine, Affine]:
+        """Of lanes that step on from this number, which is below the divisor."""
+        lanes, reach = self + Affine(0, (), like.step, like.lanes), like.step * (like.lanes - 1)
+        high, usual = lanes.bounds[1], list[tuple[Value, Affine] | None]([None, None])
+        if divisor > RARELY * reach:
+            is_unbroken = self.value(f) < divisor - reach
+            usual = [(is_unbroken, Affine()), (is_unbroken, lanes)]
+        value = lanes.value(f, U32 if high < 2**32 else U64)
+        quotient = Affine.of((value / divisor).resize(S64), high // divisor, usual[0])
+        return quotient, Affine.of((value % divisor).resize(S64), divisor - 1, usual[1])
+
+    def usual(self) -> tuple[Value, Affine] | None:
+        """A test that nearly always holds, and then the same index with lanes that are in step."""
+        found, tests = self, []
+        for variable, coefficient in self.terms:
+            if variable.value.lanes > 1:
+                if not variable.usual:
+                    return None
+                found += Affine(0, ((variable, -coefficient),)) + variable.usual[1] * coefficient
+                tests.append(variable.usual[0])
+        return reduce(Value.__and__, tests), found
 
     def _split(self, divisor: int) -> tuple[Affine, Affine]:
         """q and r with self = q * divisor + r, where q takes the terms that divide evenly."""

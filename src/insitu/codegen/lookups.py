@@ -88,3 +88,16 @@ class Table:
         picks = [min(n, count - 1) for n in range(width)]
         picks = [n if n < each else n + 2 * each - count for n in picks]
         return first.shuffle(picks, last if count > each else None)
+
+
+def permuted(window: Value, at: Affine) -> Value:
+    """The lanes of a short vector at these places."""
+    f, places = window.f, at.value(window.f, U32)
+    feature, name = _PERMUTATIONS.get(at.lanes, ("", ""))
+    if window.lanes > 2 and window.dtype.bytes == 4 and name and f.target.has(feature):
+        words = window.bitcast(U32).shuffle([n % window.lanes for n in range(at.lanes)])
+        return f.call_pure(f"llvm.x86.{name}", U32, at.lanes, words, places).bitcast(window.dtype)
+    found = window.shuffle([0] * at.lanes)
+    for n in range(1, at.bounds[1] + 1):
+        found = places.equals(n).select(window.shuffle([n] * at.lanes), found)
+    return found

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from insitu.codegen.index import Affine
-from insitu.codegen.lookups import Table
-from insitu.codegen.values import Value, intrinsic_suffix, join_lanes
+from insitu.codegen.lookups import Table, permuted
+from insitu.codegen.values import Value, intrinsic_suffix, join_lanes, power_above
 from insitu.hlo.shape import PRED, U8, Shape
 
 MAX_SHUFFLED_STRIDE = 4
@@ -34,11 +34,14 @@ class Memory:
             return replace(self, shape=self.shape.with_dtype(U8)).load(at).differs(0)
         if at.is_scattered and (found := Table(self.pointer, self.shape, self.fixed).look_up(at)):
             return found
+        if at.is_scattered and (found := self._from_neighbours(at)):
+            return found
+        if at.is_scattered and (usual := at.usual()):
+            ways = [lambda: [self._one_by_one(at)], lambda: [self.load(usual[1])]]
+            return f.switch(~usual[0], ways, rare=True)[0]
         inside = at.bounds[0] >= 0 and at.bounds[1] < size
         if at.is_scattered or (at.lanes == 1 and not inside):
-            places = at.value(f) if inside else at.value(f).maximum(0).minimum(size - 1)
-            pointers = (self.pointer.offset(places.lane(n), dtype) for n in range(at.lanes))
-            return join_lanes([f.load(pointer, dtype, 1, self.fixed) for pointer in pointers])
+            return self._one_by_one(at)
         if at.lanes == 1:
             return f.load(self.address(at), dtype, 1, self.fixed)
         if abs(at.step) > MAX_SHUFFLED_STRIDE or (at.step != 1 and at.lanes == 2):
@@ -54,6 +57,25 @@ class Memory:
         whole = self.address(at)
         edge_or_inside = [lambda: [self._masked(at)], lambda: [f.load(whole, dtype, at.lanes)]]
         return f.switch(straddles, edge_or_inside, rare=True)[0]
+
+    def _one_by_one(self, at: Affine) -> Value:
+        f, dtype, size = self.pointer.f, self.shape.dtype, self.shape.size
+        inside = at.bounds[0] >= 0 and at.bounds[1] < size
+        places = at.value(f) if inside else at.value(f).maximum(0).minimum(size - 1)
+        pointers = (self.pointer.offset(places.lane(n), dtype) for n in range(at.lanes))
+        return join_lanes([f.load(pointer, dtype, 1, self.fixed) for pointer in pointers])
+
+    def _from_neighbours(self, at: Affine) -> Value | None:
+        """Lanes that are all close together, as in `repeat`, are one load and a permutation."""
+        start = Affine(at.constant, tuple(term for term in at.terms if term[0].value.lanes == 1))
+        near = at + start * -1
+        low, high = near.bounds
+        if not self.fixed or high - low >= min(
+            self.pointer.f.target.lanes(self.shape.dtype), at.lanes
+        ):
+            return None
+        window = self.load(start + low + Affine.each_lane(power_above(high - low + 1)))
+        return permuted(window, near + -low)
 
     def _pick(self, start: Affine, width: int, picks: list[int]) -> Value:
         """Some of `width` neighbours, through whole vectors that do not reach past them."""
