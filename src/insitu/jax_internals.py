@@ -24,6 +24,7 @@ _PLACES = {
     "put_on_devices": ("jax._src.interpreters.pxla", "batched_device_put"),
     # Lowering
     "lowering_rules": ("jax._src.interpreters.mlir", "_lowerings"),
+    "ragged_dot_p": ("jax._src.lax.lax", "ragged_dot_general_p"),
     "ordered_effects": ("jax._src.effects", "ordered_effects"),
     "constants_of": ("jax._src.core", "jaxpr_const_args"),
     "is_hoistable": ("jax._src.core", "is_hoistable"),

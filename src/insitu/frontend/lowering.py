@@ -118,11 +118,21 @@ def _is_own(module: Any) -> bool:
     )
 
 
-def with_gpu_rules(parameters: Any) -> Any:
+def with_own_rules(parameters: Any, is_cpu: bool) -> Any:
     """JAX's rule for products on a CPU refuses the algorithms that need tensor cores."""
-    general = dot_general_p, jax_internals.lowering_rules[dot_general_p].rule
-    rules = *(parameters.override_lowering_rules or ()), general
-    return replace(parameters, override_lowering_rules=rules)
+    rules = [*(parameters.override_lowering_rules or ()), (jax_internals.ragged_dot_p, _ragged_dot)]
+    if not is_cpu:
+        rules.append((dot_general_p, jax_internals.lowering_rules[dot_general_p].rule))
+    return replace(parameters, override_lowering_rules=tuple(rules))
+
+
+def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Any:
+    """On a CPU, JAX would multiply every row by every group's matrix."""
+    is_plain = [aval.ndim for aval in ctx.avals_in[::2]] == [2, 1]
+    is_plain &= not any(params["ragged_dot_dimension_numbers"].dot_dimension_numbers[1])
+    is_plain &= isinstance(params["precision"], tuple | None)
+    rule = jax_internals.lowering_rules[jax_internals.ragged_dot_p].rule
+    return rule(ctx, *operands, **params, **({"platform": "gpu"} if is_plain else {}))
 
 
 def _lower_apart(
@@ -145,7 +155,7 @@ def _lower_apart(
             axis_context=outer.axis_context,
             donated_args=[False] * len(constants) + list(donated),
             arg_names=[""] * len(constants) + list(names),
-            lowering_parameters=own if outer.platforms[0] == "cpu" else with_gpu_rules(own),
+            lowering_parameters=with_own_rules(own, outer.platforms[0] == "cpu"),
         )
     return lowered, constants
 

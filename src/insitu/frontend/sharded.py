@@ -101,7 +101,7 @@ class Sharded:
     def _compile(self, args: Any, kwargs: Any) -> _Function | None:
         traced = self._jitted.trace(*args, **kwargs)
         usual = mlir.LoweringParameters()
-        parameters = usual if _backend is CpuBackend else lowering.with_gpu_rules(usual)
+        parameters = usual if _backend is CpuBackend else lowering.with_own_rules(usual, False)
         lowered = jax_internals.lower_with(traced, "cpu", parameters)
         if int(lowered.compiler_ir().operation.attributes["mhlo.num_partitions"]) == 1:
             return None

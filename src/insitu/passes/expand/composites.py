@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 
 from insitu.hlo import Builder, Instruction
-from insitu.hlo.attributes import WindowDim
-from insitu.hlo.builder import build
-from insitu.hlo.indexing import dot_sides, group_size_axes
-from insitu.hlo.shape import F32, F64, S32, S64, Dims, array_shape, other_axes
+from insitu.hlo.shape import F32, F64, S32, array_shape, other_axes
 from insitu.passes.expand.terms import Term
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -77,38 +74,6 @@ def stochastic_convert(b: Rewriter, inst: Instruction) -> Instruction:
     return (x < 0).select(-size, size).convert(inst.shape.dtype).inst
 
 
-def ragged_dot(b: Rewriter, inst: Instruction) -> Instruction:
-    """The left operand once for each group, with zeros outside that group."""
-    (lhs, rhs, sizes), (left, right) = inst.operands, dot_sides(inst)
-    (axis,), groups = inst.attrs["lhs_ragged_dims"], sizes.shape.dims[-1]
-    if axis in left.batch:
-        return _dot(b, inst, lhs, rhs, left.contracting, right.contracting)
-    scalar, sizes = array_shape(S64), b.convert(sizes, S64)
-    add = build([scalar, scalar], lambda b, xs: b.op("add", *xs), "add", b.origin)
-    window = (*[WindowDim(1)] * (sizes.shape.rank - 1), WindowDim(groups, 1, groups - 1))
-    ends = b.op("reduce-window", sizes, b.full(scalar, 0), window=window, to_apply=add)
-    rank, dims = lhs.shape.rank, (*lhs.shape.dims, groups)
-    rows = Term(b, b.iota(array_shape(S64, dims), axis))
-    axes = (*group_size_axes(inst), rank)
-    end, size = (Term(b, b.broadcast(x, dims, axes)) for x in (ends, sizes))
-    copies = Term(b, b.broadcast(lhs, dims, range(rank)))
-    masked = ((rows < end) & (rows >= end - size)).select(copies, 0).inst
-    if axis in left.free:
-        summed = right.contracting + inst.attrs["rhs_group_dims"]
-        return _dot(b, inst, masked, rhs, (*left.contracting, rank), summed)
-    result = _dot(b, inst, masked, rhs, left.contracting, right.contracting)
-    group_axis = len(left.batch + left.free)
-    return b.transpose(result, (group_axis, *other_axes(result.shape.rank, [group_axis])))
-
-
-def _dot(
-    b: Builder, like: Instruction, lhs: Instruction, rhs: Instruction, left: Dims, right: Dims
-) -> Instruction:
-    batch = {name: like.attrs[name] for name in ("lhs_batch_dims", "rhs_batch_dims")}
-    summed = {"lhs_contracting_dims": left, "rhs_contracting_dims": right}
-    return b.op("dot", lhs, rhs, shape=like.shape, **batch, **summed)
-
-
 def dimension_size(b: Rewriter, inst: Instruction) -> Instruction:
     return b.full(array_shape(S32), inst.operands[0].shape.dims[inst.attrs["dimensions"][0]])
 
@@ -118,6 +83,5 @@ RULES: Rules = {
     "batch-norm-training": [batch_norm_training],
     "batch-norm-grad": [batch_norm_grad],
     "stochastic-convert": [stochastic_convert],
-    "ragged-dot": [ragged_dot],
     "get-dimension-size": [dimension_size],
 }
