@@ -25,6 +25,7 @@ _PLACES = {
     # Lowering
     "lowering_rules": ("jax._src.interpreters.mlir", "_lowerings"),
     "ragged_dot_p": ("jax._src.lax.lax", "ragged_dot_general_p"),
+    "lower_ragged_dot": ("jax._src.lax.lax", "_ragged_dot_general_lower"),
     "ordered_effects": ("jax._src.effects", "ordered_effects"),
     "constants_of": ("jax._src.core", "jaxpr_const_args"),
     "is_hoistable": ("jax._src.core", "is_hoistable"),

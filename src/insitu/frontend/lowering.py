@@ -131,8 +131,9 @@ def _ragged_dot(ctx: Any, *operands: Any, **params: Any) -> Any:
     is_plain = [aval.ndim for aval in ctx.avals_in[::2]] == [2, 1]
     is_plain &= not any(params["ragged_dot_dimension_numbers"].dot_dimension_numbers[1])
     is_plain &= isinstance(params["precision"], tuple | None)
-    rule = jax_internals.lowering_rules[jax_internals.ragged_dot_p].rule
-    return rule(ctx, *operands, **params, **({"platform": "gpu"} if is_plain else {}))
+    if is_plain:
+        return jax_internals.lower_ragged_dot(ctx, *operands, **params, platform="gpu")
+    return jax_internals.lowering_rules[jax_internals.ragged_dot_p].rule(ctx, *operands, **params)
 
 
 def _lower_apart(

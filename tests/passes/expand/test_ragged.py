@@ -59,3 +59,10 @@ def test_jax_gives_its_ragged_products_whole(dtype, tolerance):
     w[0] = np.inf  # An empty group's weights are not read.
     y = insitu.jit(jax.lax.ragged_dot)(x, w, arguments[2])
     assert np.isfinite(y).all()
+
+
+def test_jax_spells_out_a_batch_of_them():
+    x, w, _ = random_arguments(program("rows"))
+    arguments = np.stack([x, -x]), np.stack([w, w]), np.int32(SIZES[:2])
+    fn = jax.vmap(jax.lax.ragged_dot)
+    assert_same([insitu.jit(fn)(*arguments)], [jax.jit(fn)(*arguments)])
