@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -5,6 +8,10 @@ from jax import lax
 from support import assert_matches_interpreter, hlo_of, plan_of
 
 import insitu
+from insitu.cpu.backend import CpuBackend
+from insitu.cpu.native import host_target
+from insitu.executable import Executable
+from insitu.hlo import parse
 from insitu.runtime.thunks import RegionThunk
 
 AWKWARD = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
@@ -24,8 +31,6 @@ def with_ties(dims, dtype, seed=0):
 
 
 def assert_same_bits_as_jax(fn, *arguments):
-    import jax
-
     with jax.enable_x64():
         got = insitu.compile(hlo_of(fn, *arguments))(*arguments)
         want = jax.tree.leaves(jax.jit(fn)(*arguments))
@@ -73,6 +78,47 @@ def test_rows_that_are_nearly_in_order(length):
 def test_leading_digits_that_only_seem_to_tell_keys_apart(length):
     high, low = np.random.default_rng(0).integers(0, 200, (2, length), np.int64)
     assert_same_bits_as_jax(with_places, high * 0x0001010101000000 + low)
+
+
+def hard_rows(length, dtype):
+    """Floats have neither a NaN nor a -0 before the last row."""
+    ties = with_ties((length,), dtype)
+    plain = np.where((ties != ties) | (ties == 0), np.ones((), dtype), ties)
+    rising = np.sort(plain)
+    pipe, few = (
+        np.append(rising[::2], rising[1::2][::-1]),
+        rising[[0, -1, 9]][np.arange(length) % 3],
+    )
+    return np.stack([plain, rising, rising[::-1], pipe, few, np.full_like(plain, rising[-1]), ties])
+
+
+@pytest.mark.parametrize("length", [99, 256, 257, 20_011])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint32", "int64"])
+def test_an_array_that_is_its_own_key(dtype, length):
+    assert_same_bits_as_jax(jnp.sort, hard_rows(length, dtype))
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 64])
+@pytest.mark.parametrize("dtype", ["int32", "uint64"])
+def test_other_vector_widths(dtype, vector_bytes):
+    x = hard_rows(1500, dtype)
+    with jax.enable_x64():
+        hlo = hlo_of(jnp.sort, x)
+    backend = CpuBackend(replace(host_target(), vector_bytes=vector_bytes))
+    np.testing.assert_array_equal(Executable(parse(hlo), backend)(x)[0], np.sort(x))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_only_the_ranks_that_are_read_are_sorted(dtype):
+    def fn(x):
+        return jnp.sort(x)[:, 2000:2300:7], lax.top_k(x, 3000)[0][:, -1]
+
+    x = hard_rows(5003, dtype)
+    assert_same_bits_as_jax(fn, x)
+    with jax.enable_x64():
+        steps = plan_of(hlo_of(fn, x)).module.entry.instructions
+    wanted = {inst.attrs["wanted_ranks"] for inst in steps if inst.opcode == "sort"}
+    assert wanted == {(2000, 2300), (2999, 3000)}
 
 
 @pytest.mark.parametrize("length", [5, 60, 800])

@@ -5,6 +5,7 @@ from insitu.cpu import products
 from insitu.cpu.fft import lower_transforms
 from insitu.cpu.linalg import lay_out_calls
 from insitu.cpu.reductions import split_reductions
+from insitu.cpu.sorting import prune_sorts
 from insitu.hlo import Module
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.columns import split_columns
@@ -20,4 +21,5 @@ def prepare(module: Module, target: Target) -> None:
     lay_out_calls(module)
     split_reductions(module)
     products.prepare(module, target)
+    prune_sorts(module)
     run_routines_on_slices(module)

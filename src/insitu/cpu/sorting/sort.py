@@ -1,12 +1,14 @@
 """Stable sorts along the last axis, in place if need be. Threads share the rows.
 
-With keys, a short row is ranked by counting and a long one is sorted by radix. Any other
-comparator gets a merge sort, which gives some permutation even if it is not an order.
+An array that is its own key gets a quicksort. With other keys, a short row is ranked by counting
+and a long one is sorted by radix. Any other comparator gets a merge sort, which gives some
+permutation even if it is not an order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from insitu.analysis.sort_keys import Key, keys_of
 from insitu.codegen.elementwise import apply_scalar_code
@@ -14,13 +16,15 @@ from insitu.codegen.function import Function
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value
 from insitu.cpu.launch import Routine, Share, Site, launch
-from insitu.cpu.sorting import radix
+from insitu.cpu.sorting import quick, radix
 from insitu.cpu.sorting.keys import key_of, ranks_of, type_of
+from insitu.cpu.sorting.pruning import WANTED
 from insitu.cpu.sorting.rows import Row, choose, on_stack, row_bytes, row_in
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.shape import S32, S64
 
 MAX_COUNTED_VECTORS = 24
+MIN_QUICK_LENGTH = {4: 32, 8: 96}  # by the bytes of an element
 COST_PER_ELEMENT = 40
 
 
@@ -59,14 +63,34 @@ def _emit(site: Site) -> None:
             )
             if keys is None:
                 _merge_sort(f, comparator, length, given, result, row_in(spare, dtypes, length))
-            elif size:
-                radix.radix_sort(f, keys, length, given, result, spare)
             else:
-                _counting_sort(f, keys, length, given, result)
+                _sort_by_keys(inst, keys, given, result, spare if size else None)
         f.cost = shape.size * COST_PER_ELEMENT
 
     arguments = [*site.operands, *site.results, *filter(None, [site.scratch])]
     launch(site.f, arguments, _row_count(inst), kernel)
+
+
+def _sort_by_keys(
+    inst: Instruction, keys: list[Key], given: Row, result: Row, spare: Value | None
+) -> None:
+    f, length = given.pointers[0].f, inst.operands[0].shape.dims[-1]
+
+    def stably() -> None:
+        if spare:
+            radix.radix_sort(f, keys, length, given, result, spare)
+        else:
+            _counting_sort(f, keys, length, given, result)
+
+    if not quick.may_suit(keys, given.dtypes) or length < MIN_QUICK_LENGTH[given.dtypes[0].bytes]:
+        stably()
+        return
+    wanted = inst.attrs.get(WANTED, (0, length))
+    quickly = partial(quick.quicksort, f, keys[0], length, given, result, wanted)
+    if (suits := quick.suits(f, keys[0], length, given)).constant:
+        quickly()
+    else:
+        f.switch(suits, [quickly, stably])
 
 
 def _counting_sort(f: Function, keys: list[Key], length: int, given: Row, result: Row) -> None:
