@@ -10,7 +10,7 @@ import insitu
 from insitu.cpu.linalg.library import LibraryCall
 from insitu.hlo import parse
 from insitu.reference import interpret
-from insitu.runtime.thunks import RegionThunk
+from insitu.runtime.thunks import RegionThunk, WhileThunk, walk
 
 # In registers, generated loops with a ragged and with several chunks, and LAPACK.
 SQUARES = [(1, 1), (2, 3, 3), (8, 8), (40, 3, 3), (2, 13, 13), (50, 50), (130, 130)]
@@ -278,3 +278,17 @@ def test_a_call_that_would_leave_its_arrays_is_refused(operand, result, target, 
     }}"""
     with pytest.raises(insitu.Error, match=complaint):
         insitu.compile(hlo)
+
+
+def test_many_small_inverses_are_all_inlined_only_in_a_loop():
+    def inverses(a):
+        for _ in range(3):
+            a = jnp.linalg.inv(a) + jnp.eye(8)
+        return a
+
+    def has_routine(fn):
+        thunks = assert_matches_jax(fn, 2 * np.eye(8) + 0.1).program.thunks
+        return not all(isinstance(thunk, RegionThunk | WhileThunk) for thunk in walk(thunks))
+
+    assert has_routine(inverses)
+    assert not has_routine(lambda a: lax.fori_loop(0, 9, lambda _, a: inverses(a), a))

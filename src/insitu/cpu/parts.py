@@ -18,6 +18,8 @@ from insitu.cpu import native
 
 MIN_PART_LINES = 300  # Each part costs LLVM as much as some 20 lines before it starts.
 KEPT_FUNCTIONS, MAX_KEPT_LINES = 1024, 2000
+LONG_STRETCH, STRETCH = 500, 100
+_LABEL = "\ncall void @llvm.codeview.annotation(metadata !{})"
 _SYMBOL = re.compile(r"@([\w.]+)")
 
 
@@ -34,6 +36,16 @@ def _kept(target: Target, digest: str) -> _Kept:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _with_short_stretches(text: str) -> str:
+    """LLVM's schedulers take quadratic time in a stretch of straight code. A label ends one."""
+    lines, run = text.split("\n"), 0
+    for number, line in enumerate(lines):
+        run = 0 if line.endswith(":") else run + 1
+        if run > LONG_STRETCH and run % STRETCH == 0 and line.startswith(("%v", "store")):
+            lines[number] += _LABEL * (" = phi " not in line)
+    return "\n".join(lines)
 
 
 class PartedUnit(Unit):
@@ -95,7 +107,7 @@ class PartedUnit(Unit):
         defined = {_SYMBOL.findall(text[:200])[0] for text in own}
         used = dict.fromkeys(_SYMBOL.findall(body := "\n".join(own)))
         declarations = (self._declaration(name) for name in used if name not in defined)
-        return "\n".join([self.header, *declarations, body])
+        return "\n".join([self.header, *declarations, _with_short_stretches(body)])
 
     def _declaration(self, name: str) -> str:
         if head := self._heads.get(name):

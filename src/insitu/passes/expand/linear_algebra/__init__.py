@@ -18,6 +18,7 @@ from insitu.passes.expand.linear_algebra.matrices import Matrix, swap_last
 from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_INLINE_ORDER = 8
+INLINING_BUDGET = 1 << 17
 
 
 def _call(b: Builder, routine: str, operands: Values, shape: Shape, **options: str) -> Instruction:
@@ -57,7 +58,7 @@ def lapack_call(b: Rewriter, inst: Instruction) -> Instruction | None:
         results = _of_nothing(b, inst, call)
     elif call.routine == "gtsv":
         results = tridiagonal.solve(b, *operands)
-    elif not _is_inlined(call, operands):
+    elif not _is_inlined(b, call, operands):
         return None
     elif call.letters.get("side") == "R":
         return solve_from_the_left(b, call, *operands)
@@ -66,10 +67,17 @@ def lapack_call(b: Rewriter, inst: Instruction) -> Instruction | None:
     return b.result(inst, results)
 
 
-def _is_inlined(call: LapackCall, operands: Values) -> bool:
-    is_tiny = max(operands[0].shape.dims[-2:]) <= MAX_INLINE_ORDER
+def _is_inlined(b: Rewriter, call: LapackCall, operands: Values) -> bool:
+    """Outside a loop it saves only a microsecond, so the longer the code, the less is added."""
+    order = max(operands[0].shape.dims[-2:])
+    is_worth_it = _is_in_loop(b) or order**3 * len(b.instructions) <= INLINING_BUDGET
+    is_tiny = order <= MAX_INLINE_ORDER and is_worth_it
     has_code = call.routine in inline.ROUTINES and call.dtype.is_float
     return has_code and is_tiny and all(is_small(x.shape) for x in operands)
+
+
+def _is_in_loop(b: Rewriter | None) -> bool:
+    return b is not None and (b.is_loop or _is_in_loop(b.outer))
 
 
 def _of_nothing(b: Builder, inst: Instruction, call: LapackCall) -> Values:
