@@ -65,6 +65,28 @@ def test_failures_give_what_xla_gives(order):
     check(lambda a, b: (linalg.cholesky(a), linalg.lu(b)), indefinite, singular)
 
 
+@pytest.mark.parametrize(
+    ("dims", "dtype"),
+    [
+        ((99, 1, 1), "float32"),
+        ((3, 7, 3, 3), "float32"),
+        ((5, 6, 4), "float64"),
+        ((13, 2, 5), "float64"),
+    ],
+    ids=str,
+)
+def test_tiny_matrices_in_lanes_do_not_affect_each_other(dims, dtype):
+    def fn(a, square):
+        solved = linalg.triangular_solve(square, a, left_side=True, lower=True, transpose_a=True)
+        upper = linalg.triangular_solve(square, a.mT, unit_diagonal=True)
+        factors = linalg.lu(a), linalg.qr(a), linalg.cholesky(square, symmetrize_input=False)
+        return factors, solved, upper, jnp.linalg.inv(square)
+
+    a, square = random(*dims, dtype=dtype), dominant(*dims[:-1], dims[-2], dtype=dtype)
+    a[..., 1, :, 0], square[..., -1, 0, 0] = 0, -2
+    check(fn, a, square)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_small_qr_neither_overflows_nor_divides_by_zero(scale):
     a = random(2, 4, 4, dtype="float32") * np.float32(scale)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from insitu.codegen.target import Target
 from insitu.cpu.launch import Routine, Share, Site, launch
+from insitu.cpu.linalg.batches import emit_across_lanes, runs_across_lanes
 from insitu.cpu.linalg.factors import emit_cholesky, emit_lu
 from insitu.cpu.linalg.layout import lay_out_calls
 from insitu.cpu.linalg.library import LibraryCall
@@ -54,6 +55,9 @@ def _cost(call: LapackCall) -> float:
 
 def _emit(site: Site) -> None:
     inst, call = site.instruction, _call_of(site.instruction)
+    if runs_across_lanes(inst, call):
+        emit_across_lanes(site, call)
+        return
     count, given = math.prod(call.batch), len(inst.operands)
     shapes = [*(x.shape for x in inst.operands), *(leaf for _, leaf in inst.shape.leaves())]
     library = LibraryCall(call) if call.is_transposed else None

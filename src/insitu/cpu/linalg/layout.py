@@ -5,6 +5,7 @@ For LAPACK that is column-major, in place and on finite numbers.
 
 from __future__ import annotations
 
+from insitu.cpu.linalg.batches import runs_across_lanes
 from insitu.cpu.linalg.workspace import fits_32_bits
 from insitu.hlo import Builder, HloError, Instruction, Module, Shape
 from insitu.hlo.builder import Values
@@ -33,7 +34,8 @@ def _lay_out(b: Rewriter, inst: Instruction) -> Instruction | None:
     if call is None or call.is_transposed:
         return None
     order = max(inst.operands[0].shape.dims[-2:])
-    if not call.dtype.is_float or order > MAX_ORDER_OF_LOOPS.get(call.routine, 0):
+    has_loops = call.dtype.is_float and order <= MAX_ORDER_OF_LOOPS.get(call.routine, 0)
+    if not (has_loops or runs_across_lanes(inst, call)):
         results = _for_library(b, inst, call)
         return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
     if call.letters.get("side") == "R":
