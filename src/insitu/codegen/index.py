@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import accumulate
 
 from insitu.codegen.function import Function
 from insitu.codegen.values import Value, join_lanes
@@ -143,9 +144,12 @@ class Affine:
         if high < divisor:
             return whole, rest
         # If no vector straddles a multiple of the divisor, one scalar division serves every lane.
-        unit = math.gcd(divisor, *(c for _, c in rest.terms if abs(c) > 1))
-        coarse, fine = rest._split(unit)
-        if unit == 1 or not 0 <= fine.bounds[0] <= fine.bounds[1] < unit:
+        sizes = sorted((abs(c) for _, c in rest.terms if abs(c) > 1), reverse=True)
+        for unit in reversed([*accumulate(sizes, math.gcd, initial=divisor)]):
+            coarse, fine = rest._split(unit)
+            if unit > 1 and 0 <= fine.bounds[0] <= fine.bounds[1] < unit:
+                break
+        else:
             unit, coarse, fine = 1, rest, Affine()
             if not rest.is_scattered and 0 < rest.step < divisor < high - rest.step * rest.lanes:
                 first, left = rest.at_lane(0).divide(f, divisor)
