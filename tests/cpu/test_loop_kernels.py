@@ -15,6 +15,7 @@ from insitu.codegen.unit import Unit
 from insitu.cpu import backend, launch, loops, native, parts, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording
+from insitu.cpu.support import RUN_TASKS
 from insitu.hlo import parse
 from insitu.hlo.shape import DTYPES
 from insitu.reference import interpret
@@ -192,3 +193,17 @@ def test_llvm_does_not_fold_a_mask_into_an_instruction_that_cannot_hold_it(cpu):
     )
     code = assembly_of(hlo_of(double, x), target)
     assert re.search(r"vpmov[bd]2m.*\n\s*kmov", code)
+
+
+def test_a_short_outer_axis_does_not_limit_the_threads():
+    def fn(x):
+        return jnp.tanh(x - x[..., :1]).sum(-1)
+
+    x = np.random.default_rng(0).standard_normal((9, 301, 700), np.float32)
+    hlo, results = hlo_of(fn, x), []
+    for threads in (1, 64):
+        target = replace(native.host_target(), threads=threads)
+        results += assert_matches_interpreter(hlo, x, backend=CpuBackend(target))(x)
+    np.testing.assert_array_equal(*results)
+    text = Recording(plan_of(hlo, CpuBackend(target)), Unit(target)).unit.text()
+    assert max(map(int, re.findall(rf"call void @{RUN_TASKS}\(.*?, i64 (\d+),", text))) >= 64

@@ -19,7 +19,7 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value, power_below
 from insitu.cpu.lanes import GROUP_BYTES
-from insitu.cpu.launch import Share, Site, draft
+from insitu.cpu.launch import MIN_TASK_COST, Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
 from insitu.cpu.sweeps import Sweeps
 from insitu.cpu.transposes import StagedTiles, Tiles
@@ -87,7 +87,17 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
                 consider(refined, cuts, 1)
     best = min(kernels, key=lambda kernel: kernel.price)
     better = _for_huge_arrays(best.nest, arguments.body)
-    return _Kernel(arguments, better, {}, math.inf) if better else best
+    return _for_many_threads(_Kernel(arguments, better, {}, math.inf) if better else best)
+
+
+def _for_many_threads(kernel: _Kernel) -> _Kernel:
+    """The same nest, shared along an inner loop if the outer one is too short for every thread."""
+    f = kernel.draft.f
+    wanted = min(f.target.threads, int(f.cost // MIN_TASK_COST))
+    longest = max(map(kernel.most_tasks, range(len(kernel.nest.extents))))
+    if kernel.draft.units >= wanted or longest < 2 * kernel.draft.units:
+        return kernel
+    return _Kernel(kernel.arguments, kernel.nest, kernel.cuts, math.inf, 2 * wanted)
 
 
 def _for_huge_arrays(nest: Nest, body: Computation) -> Nest | None:
@@ -186,10 +196,17 @@ class _Budgeted:
 class _Kernel:
     """A loop nest around a fusion, and its draft."""
 
-    def __init__(self, arguments: FusionArguments, nest: Nest, cuts: Cuts, limit: float) -> None:
+    def __init__(
+        self,
+        arguments: FusionArguments,
+        nest: Nest,
+        cuts: Cuts,
+        limit: float,
+        enough: int = ENOUGH_UNITS,
+    ) -> None:
         self.arguments, self.nest, self.cuts, self.limit = arguments, nest, cuts, limit
         extents = nest.extents
-        tasks = [min(self.most_tasks(level), ENOUGH_UNITS) for level in range(len(extents))]
+        tasks = [min(self.most_tasks(level), enough) for level in range(len(extents))]
         self.shared = tasks.index(max(tasks)) if max(tasks) > 1 else None
         units = 1 if self.shared is None else extents[self.shared]
         self.levels: dict[str, int] = {}  # of each loop's variable
