@@ -7,6 +7,7 @@ from insitu.cpu.linalg import lay_out_calls
 from insitu.cpu.reductions import split_reductions
 from insitu.cpu.sorting import prune_sorts
 from insitu.hlo import Module
+from insitu.passes.active import run_active_members
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.columns import split_columns
 from insitu.passes.expand.cumulative import use_cumulate
@@ -14,6 +15,7 @@ from insitu.passes.in_place import run_routines_on_slices
 
 
 def prepare(module: Module, target: Target) -> None:
+    run_active_members(module)
     split_columns(module)
     run_steps_in_blocks(module, target.vector_bytes)
     use_cumulate(module)
