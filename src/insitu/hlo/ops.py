@@ -21,7 +21,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from insitu.hlo import collectives
+from insitu.hlo import collectives, index_rules, window_rules
+from insitu.hlo.index_rules import IndexRule
 from insitu.hlo.infer import among_devices, checks, elements, folds, movement, routines, structure
 from insitu.hlo.ir import Instruction
 from insitu.hlo.shape import PRED, DType, Shape, ShapeIndex
@@ -53,6 +54,7 @@ class Op:
     cost: int = 1  # of one element, in additions
     commutative: bool = False
     effect: bool = False  # runs even if nothing uses it, and in order with other effects
+    reads: IndexRule | None = None  # which elements of its operands an element reads
     arrays_only: bool = True  # takes no tuples and no tokens
 
 
@@ -296,6 +298,26 @@ OPS: dict[str, Op] = {
     "loop": replace(_LOOP, arity=at_least(0)),
     **_each("conditional case", structured(Kind.CONTROL, at_least(1), structure.conditional)),
 }
+_INDEX_RULES: dict[str, IndexRule] = {
+    **{name: index_rules.in_step for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE},
+    "broadcast": index_rules.broadcast,
+    "reshape": index_rules.reshape,
+    "transpose": index_rules.transpose,
+    "reverse": index_rules.reverse,
+    "slice": index_rules.static_slice,
+    "concatenate": index_rules.concatenate,
+    "pad": index_rules.pad,
+    "dynamic-slice": index_rules.dynamic_slice,
+    "gather": index_rules.gather,
+    "dynamic-update-slice": index_rules.dynamic_update_slice,
+    "scatter": index_rules.scatter,
+    "reduce": index_rules.reduce,
+    "dot": index_rules.dot,
+    "reduce-window": window_rules.reduce_window,
+    "convolution": window_rules.convolution,
+    **dict.fromkeys(["sort", "topk", "cumulate"], window_rules.whole_rows),
+}
+OPS |= {name: replace(OPS[name], reads=rule) for name, rule in _INDEX_RULES.items()}
 
 
 # XLA's other opcodes, and what each is a part of.
