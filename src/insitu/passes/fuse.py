@@ -24,7 +24,9 @@ from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.claims import claimed_operands
 from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
+from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
+from insitu.hlo.indexing import windows_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import PRODUCTS, has_effect, overwritten_operands
 from insitu.passes.patterns import without_reshapes
@@ -44,6 +46,7 @@ class FusionLimits:
     product_epilogues: bool = True
     several_results: bool = False
     results_beside_reductions: bool = False  # stored while the same loop reduces their rows
+    tile_bytes: int = 256 * 1024  # of the arrays that a tile works in, if it can be that small
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,9 @@ def _operand_access(inst: Instruction, number: int, access: _Access, ordinal: in
         once = once and inst.shape.size == 1
         return _Access(inst, number, not once, not once)
     if kind is Kind.UPDATE:
-        repeats = operand not in written_parts(inst)
+        parts = written_parts(inst)
+        is_index_of_each = inst.opcode == "scatter" and number == len(parts)
+        repeats = operand not in parts and not (is_index_of_each and _has_single_elements(inst))
     elif inst.opcode == "reduce-window":
         repeats = any(w.stride < w.size for w in inst.attrs["window"])
     else:
@@ -119,12 +124,24 @@ def _operand_access(inst: Instruction, number: int, access: _Access, ordinal: in
     return _Access(inst, ordinal, access.repeats or repeats, access.by_product)
 
 
+def _has_single_elements(scatter: Instruction) -> bool:
+    dims = written_parts(scatter)[0].shape.dims
+    return all(dims[axis] == 1 for axis in windows_of(scatter).window_axes)
+
+
 def fuse(module: Module, limits: FusionLimits) -> None:
     aliases = AliasAnalysis(module, only_large=True)
     for computation in scheduled_computations(module):
         for inst in computation.instructions:
             inst.control_predecessors = ()
-        _Fuser(computation, aliases, limits).run()
+        _Fuser(computation, limits, aliases).run()
+
+
+def stored_values(computation: Computation, limits: FusionLimits) -> set[Instruction]:
+    """Those that fusion would leave in memory, if nothing were overwritten."""
+    fuser = _Fuser(computation, limits)
+    fuser.choose_kernels()
+    return fuser.stored
 
 
 def scheduled_computations(module: Module) -> list[Computation]:
@@ -137,20 +154,23 @@ def scheduled_computations(module: Module) -> list[Computation]:
 
 
 class _Fuser:
-    def __init__(self, computation: Computation, aliases: AliasAnalysis, limits: FusionLimits):
+    def __init__(
+        self, computation: Computation, limits: FusionLimits, aliases: AliasAnalysis | None = None
+    ) -> None:
         self.computation, self.aliases, self.limits = computation, aliases, limits
         self.position = {inst: n for n, inst in enumerate(computation.instructions)}
         self.writer: dict[Value, Instruction] = {
             aliases.value_at(inst.operands[number]): inst
             for inst in computation.instructions
             for number in claimed_operands(inst)
+            if aliases
         }
         self.readers: dict[Instruction, dict[_Kernel, None]] = {}
         self.stored = {computation.root}
         self.made_apart: set[Instruction] = set()
         self.uses = Counter(x for inst in computation.instructions for x in inst.operands)
 
-    def run(self) -> None:
+    def choose_kernels(self) -> list[_Kernel]:
         kernels = {}
         for inst in reversed(self.computation.instructions):
             readers = list(self.readers.get(inst, ()))
@@ -169,8 +189,11 @@ class _Fuser:
                 self.made_apart.update(_made_apart(inst))
             else:
                 self.stored.update(inst.operands)
+        return list(kernels.values())
+
+    def run(self) -> None:
         # Kernels copy their members, so none may be edited until all are built.
-        bodies = [(k, *_outline(k)) for k in kernels.values() if _needs_fusion(k)]
+        bodies = [(k, *_outline(k)) for k in self.choose_kernels() if _needs_fusion(k)]
         for kernel, body, operands in bodies:
             _become_fusion(kernel, body, operands)
         instructions = self.computation.instructions
@@ -210,6 +233,8 @@ class _Fuser:
         if all(access.by_product for access in accesses) and not self.ends_product(inst):
             return readers
         if len(accesses) == 1 and not accesses[0].repeats:
+            return readers
+        if is_better_remade(inst) and not any(access.repeats for access in accesses):
             return readers
         return readers if len(accesses) <= MAX_RECOMPUTATIONS and _is_light(inst, accesses) else []
 
@@ -255,7 +280,8 @@ class _Fuser:
         return self.limits.product_epilogues and kind_of(kernel.root) is not Kind.UPDATE
 
     def can_delay_read(self, kernel: _Kernel, reader: Instruction, array: Instruction) -> bool:
-        root, writer = kernel.root, self.writer.get(self.aliases.value_at(array))
+        root = kernel.root
+        writer = self.writer.get(self.aliases.value_at(array)) if self.aliases else None
         if writer is None or self.position[writer] > self.position[root]:
             return True
         if writer is not root or array is not root.operands[0] or root.opcode == "scatter":

@@ -17,6 +17,7 @@ from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.loops import state_size, trip_count
 from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
+from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.ops import FILLS, WITH_BODIES, has_effect
 from insitu.hlo.shape import tuple_shape
@@ -237,7 +238,7 @@ def _is_remade(inst: Instruction) -> bool:
     """Whether a body is better off making this value itself than being handed it."""
     if inst.opcode in FILLS or is_view(inst):
         return True
-    if is_index_grid(inst):
+    if is_index_grid(inst) or is_better_remade(inst):
         return True
     if inst.opcode not in ("slice", "dynamic-slice") or is_small(inst.shape):
         return False
