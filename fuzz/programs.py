@@ -4,6 +4,7 @@ from random import Random
 
 from fuzz.arrays import MAKERS
 from fuzz.batches import BATCHES
+from fuzz.chains import chain
 from fuzz.control import CONTROL, nesting, packed, unpacked
 from fuzz.recurrences import RECURRENCES
 from fuzz.scope import Scope, Theme
@@ -29,6 +30,9 @@ def random_program(seed, floats=True):
         s.arrays += unpacked(s, s.parameter(tuple_shape(s.shuffled(shapes))))
     while not results or (s.budget > 0 and len(results) < 4):
         shape = max(s.shape(), s.shape(), key=lambda shape: shape.size)
+        if s.chance(0.08):
+            results += chain(s)
+            continue
         if s.chance(0.25):
             results.append(s.apply(s.theme.makers, shape))
             continue

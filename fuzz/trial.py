@@ -1,5 +1,6 @@
 """Compiles and runs one program, and compares the result with the reference interpreter's."""
 
+import math
 import traceback
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,13 +14,16 @@ from fuzz.hostile import HostileBackend, fenced, fenced_arena
 from fuzz.judge import judge
 from fuzz.numerical import hard_values, is_numerical, numerical_program
 from fuzz.programs import random_program
+from insitu.analysis import remaking
 from insitu.analysis.loops import has_bodies
 from insitu.cpu import launch, loops, recorder, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
 from insitu.hlo import parse, verify
+from insitu.passes import tiling
 from insitu.passes.in_place import tables
+from insitu.passes.tiling import masks, sizes
 from insitu.reference import interpret, interpreter
 
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
@@ -32,6 +36,7 @@ LOW_THRESHOLDS = {
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
     tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
+    remaking: {"MIN_BYTES": 1},
     recorder: {"STACK_ARENA_BYTES": 0},
 }
 
@@ -126,6 +131,22 @@ def rounding_program(seed):
     return numerical_program(seed), ()
 
 
+@contextmanager
+def tiling_at_any_cost(backend, tile_bytes):
+    backend.fusion_limits = replace(backend.fusion_limits, tile_bytes=tile_bytes)
+    with (
+        mock.patch.multiple(sizes, MAX_OVERHEAD=math.inf, MAX_KEPT=math.inf),
+        mock.patch.multiple(masks, MIN_COLUMNS=4, MIN_COLUMNS_PER_ROW=0.01, LANES=2),
+        mock.patch.multiple(tiling, UNCACHED_TILES=-math.inf),
+    ):
+        yield
+
+
+def _largest_bytes(module):
+    shapes = (x.shape for each in module.computations for x in each.instructions)
+    return max(shape.bytes for shape in shapes if not shape.is_tuple)
+
+
 def check_program(hlo, expected, seed, make_backend=some_cpu):
     """Raises if the compiled program is wrong. The seed picks the arguments and the conditions."""
     rng, module = Random(seed), parse(hlo)
@@ -138,6 +159,9 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
         for owner, thresholds in LOW_THRESHOLDS.items():
             if rng.random() < 1 / 3:
                 patches.enter_context(mock.patch.multiple(owner, **thresholds))
+        if rng.random() < 1 / 3:
+            tile_bytes = max(_largest_bytes(module) // rng.choice([8, 20, 60]), 32)
+            patches.enter_context(tiling_at_any_cost(backend.backend, tile_bytes))
         is_watched = not is_numerical(module) or rng.random() < 0.2  # It is a third of the time.
         executable = Executable(module, backend, _check_pass if is_watched else None)
     if rng.random() < 0.1:  # No plan should be beyond explaining.

@@ -25,6 +25,7 @@ from insitu.runtime.arena import lay_out_arena
 from insitu.runtime.lowering import lower
 from insitu.runtime.overlap import overlap_collectives
 from insitu.runtime.program import Backend, Program
+from insitu.runtime.sharing import share_tiles
 
 Observer = Callable[[str, Module], None]
 
@@ -61,7 +62,9 @@ def plan(module: Module, backend: Backend, observe: Observer | None = None) -> P
         if observe:
             observe(getattr(run, "func", run).__name__, module)
     assignment = assign_buffers(module, backend.can_share_buffer)
-    thunks = lower(module, assignment, backend.scratch_size)
+    thunks = lower(module, assignment, lambda inst: backend.scratch_size(inst, backend.threads))
+    if not backend.timed:  # Threads would race to note the times of one thunk.
+        share_tiles(thunks, backend.threads, backend.scratch_size)
     if backend.network.waits:
         overlap_collectives(thunks)
     return Program(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from insitu.analysis.access import can_share_buffer, routine_in
 from insitu.callouts import is_callout
@@ -36,6 +37,7 @@ class CpuBackend:
 
     def __init__(self, target: Target | None = None, timed: bool = False) -> None:
         self.target, self.timed = target or native.host_target(), timed
+        self.threads = self.target.threads
 
     @property
     def cache_key(self) -> str:
@@ -44,16 +46,16 @@ class CpuBackend:
         return repr((self.target, network))
 
     def prepare(self, module: Module) -> None:
-        prepare(module, self.target)
+        prepare(module, self.target, self.fusion_limits)
         keep_small_callouts_in_registers(module)
 
-    def scratch_size(self, inst: Instruction) -> int:
+    def scratch_size(self, inst: Instruction, threads: int) -> int:
         inst = routine_in(inst)
         if is_callout(inst) or inst.opcode == RNG_STATE:
             return 0
         if inst.opcode in AMONG_DEVICES:
             return request_bytes(inst, self.network)
-        return routine_for(inst).scratch_size(inst, self.target)
+        return routine_for(inst).scratch_size(inst, replace(self.target, threads=threads))
 
     def can_share_buffer(self, inst: Instruction, operand: int, result: int) -> bool:
         routine = ROUTINES.get(inst.opcode)

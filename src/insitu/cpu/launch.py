@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from insitu.codegen.function import Function, Values
 from insitu.codegen.target import Target
@@ -112,6 +113,15 @@ def launch(
     The arguments are pointers or 64-bit integers. Unless `is_shared`, it stays on one thread.
     """
     draft(f.unit, arguments, units, kernel, is_shared).launch(f, arguments, units)
+
+
+@contextmanager
+def on_one_thread(unit: Unit) -> Iterator[None]:
+    """The functions that are begun in here share no work, since a task is going to call them."""
+    kept = unit.target, unit.drafts
+    unit.target, unit.drafts = replace(unit.target, threads=1), {}
+    yield
+    unit.target, unit.drafts = kept
 
 
 def _define_task(unit: Unit, arity: int) -> str:

@@ -11,14 +11,17 @@ from insitu.passes.active import run_active_members
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.columns import split_columns
 from insitu.passes.expand.cumulative import use_cumulate
+from insitu.passes.fuse import FusionLimits
 from insitu.passes.in_place import run_routines_on_slices
+from insitu.passes.tiling import tile
 
 
-def prepare(module: Module, target: Target) -> None:
+def prepare(module: Module, target: Target, limits: FusionLimits) -> None:
     run_active_members(module)
     split_columns(module)
     run_steps_in_blocks(module, target.vector_bytes)
     use_cumulate(module)
+    tile(module, limits)
     lower_transforms(module, target)
     lay_out_calls(module)
     split_reductions(module)

@@ -6,7 +6,7 @@ of what stopped it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 from insitu.callouts import Callout, is_callout
@@ -23,7 +23,7 @@ from insitu.cpu.callouts import emit_callout, emit_rng_state
 from insitu.cpu.collectives import NETWORK, Calls
 from insitu.cpu.commands import ENTRY, EXTERNALS, External
 from insitu.cpu.effort import Effort
-from insitu.cpu.launch import Routine, Site
+from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch, on_one_thread
 from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
 from insitu.cpu.routines import ROUTINES
@@ -35,7 +35,7 @@ from insitu.cpu.support.system import now
 from insitu.cpu.timing import note_time
 from insitu.hlo import HloError, Instruction
 from insitu.hlo.ops import AMONG_DEVICES
-from insitu.hlo.shape import PRED
+from insitu.hlo.shape import PRED, S32
 from insitu.memory.buffers import POINTER_BYTES, Buffer, Space
 from insitu.passes.collectives import Network
 from insitu.runtime import thunks as t
@@ -91,7 +91,7 @@ class Recording:
             arena, f.stack_bytes = f.allocate(self.program.arena.size), 0  # It counts as the arena.
         if self.link:  # Ranks compare their programs even if these never communicate.
             self.external(f, Link, self.link)
-        recorder = _Recorder(self, f, table, arena)
+        recorder = _Recorder(self, f, [table, arena], {})
         recorder.sequence(self.program.thunks)
         return recorder.define()
 
@@ -105,8 +105,12 @@ class Recording:
 class _Recorder:
     """Writes thunks into one function."""
 
-    def __init__(self, recording: Recording, f: Function, table: Value, arena: Value) -> None:
-        self.recording, self.f, self.table, self.arena = recording, f, table, arena
+    def __init__(
+        self, recording: Recording, f: Function, pointers: Values, own: Mapping[Buffer, int]
+    ) -> None:
+        """In a tile that a thread takes, a third pointer leads to the thread's `own` buffers."""
+        self.recording, self.f, self.pointers, self.own = recording, f, pointers, own
+        self.table, self.arena = pointers[:2]
         self.addresses = Addresses(f, self.home)
         self.is_quick = True
 
@@ -115,6 +119,8 @@ class _Recorder:
         return self.f.unit.define(self.f)
 
     def home(self, buffer: Buffer) -> Value:
+        if buffer in self.own:
+            return self.pointers[2].offset(self.own[buffer])
         if buffer.space is Space.ARENA:
             return self.arena.offset(buffer.offset)
         if buffer.literal is not None:
@@ -126,11 +132,11 @@ class _Recorder:
         return start.offset(buffer.offset)
 
     def nested(self) -> _Recorder:
-        f = Function(self.f.unit, [POINTER, POINTER])
-        return _Recorder(self.recording, f, *f.parameters)
+        f = Function(self.f.unit, [POINTER] * len(self.pointers))
+        return _Recorder(self.recording, f, f.parameters, self.own)
 
     def call(self, nested: _Recorder) -> None:
-        self.f.call(nested.define(), self.table, self.arena)
+        self.f.call(nested.define(), *self.pointers)
 
     def sequence(self, thunks: list[t.Thunk]) -> None:
         if len(thunks) <= MAX_THUNKS_PER_FUNCTION:
@@ -172,6 +178,8 @@ class _Recorder:
                 bulk.emit_copy(f, addresses.of(target), addresses.of(source), target.size)
             case t.FillThunk(element=element, target=target):
                 bulk.emit_fill(f, addresses.of(target), element, target.size)
+            case t.WhileThunk(sharing=t.Sharing() as sharing):
+                self.shared_loop(thunk, sharing)
             case t.WhileThunk():
                 self.loop(thunk)
             case t.ConditionalThunk():
@@ -213,6 +221,25 @@ class _Recorder:
         operands, results = [at[b] for b in thunk.operands], [at[b] for b in thunk.results]
         scratch = self.home(thunk.scratch) if thunk.scratch else None
         return Site(self.f, thunk.instruction, operands, results, scratch)
+
+    def shared_loop(self, thunk: t.WhileThunk, sharing: t.Sharing) -> None:
+        unit, block = self.f.unit, sharing.block
+        own = {x: x.offset - block.offset for x in sharing.own} | {thunk.state[0]: 0}
+        with on_one_thread(unit):
+            f = Function(unit, [POINTER] * 3)
+            tile = _Recorder(self.recording, f, f.parameters, own)
+            tile.sequence(thunk.body)
+            name = tile.define()
+
+        def kernel(share: Share) -> None:
+            f, (table, arena, first) = share.f, share.arguments
+            mine = first.offset(share.slot(f.target.threads) * (block.size // sharing.copies))
+            with f.loop(share.begin, share.end) as step:
+                f.store(mine, step.index.cast("trunc", S32))
+                f.call(name, table, arena, mine)
+            f.cost = share.units * MIN_TASK_COST
+
+        launch(self.f, [self.table, self.arena, self.home(block)], thunk.trip_count or 0, kernel)
 
     def loop(self, thunk: t.WhileThunk) -> None:
         def test(_: Values) -> Value:

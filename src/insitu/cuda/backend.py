@@ -35,8 +35,10 @@ from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.expand.cumulative import cumulate_in_blocks
 from insitu.passes.fuse import FusionLimits
 from insitu.passes.in_place import run_routines_on_slices
+from insitu.passes.tiling import tile
 from insitu.runtime.program import Program
 
+TILE_BYTES = 256 * 1024**2  # Its kernels take far longer than their launches.
 WARP_BYTES = 4 * WARP  # what stands for the width of a vector
 
 
@@ -46,9 +48,12 @@ class CudaBackend:
     With `keeps_results`, those stay on the GPU even if no argument was there.
     """
 
-    fusion_limits = FusionLimits(several_results=True, results_beside_reductions=True)
+    fusion_limits = FusionLimits(
+        several_results=True, results_beside_reductions=True, tile_bytes=TILE_BYTES
+    )
     network = nccl.NETWORK
     spare_bytes = SPARE_BYTES
+    threads = 1  # Each kernel of a tile fills the GPU.
 
     def __init__(
         self, device: Device | None = None, keeps_results: bool = False, timed: bool = False
@@ -63,11 +68,12 @@ class CudaBackend:
     def prepare(self, module: Module) -> None:
         pair_transfers(module)
         run_steps_in_blocks(module, WARP_BYTES)
+        tile(module, self.fusion_limits)
         cumulate_in_blocks(module)
         libraries.prepare(module)
         run_routines_on_slices(module)
 
-    def scratch_size(self, inst: Instruction) -> int:
+    def scratch_size(self, inst: Instruction, threads: int) -> int:
         return operation_for(inst).scratch_size(inst)
 
     def can_share_buffer(self, inst: Instruction, operand: int, result: int) -> bool:

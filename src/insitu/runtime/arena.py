@@ -41,10 +41,25 @@ def lay_out_arena(thunks: list[Thunk], assignment: Assignment, spare_bytes: int 
     every, ends = _lifetimes(thunks)
     if spare_bytes:
         _outlast_concurrent_thunks(thunks, every, ends, spare_bytes)
+    shared = [x.sharing for x in walk(thunks) if isinstance(x, WhileThunk) and x.sharing]
+    in_blocks: Lifetimes = {}
+    for sharing in shared:
+        in_blocks |= (own := {buffer: every.pop(buffer) for buffer in sharing.own})
+        sharing.block.size = sharing.copies * (ALIGNMENT + _pack(own))
     lifetimes = {buffer: alive for buffer, alive in every.items() if buffer.space is Space.ARENA}
     idle = set(assignment.results) - set(assignment.arguments)
     hosts = [_Host(buffer, alive.start) for buffer, alive in every.items() if buffer in idle]
     _lodge(lifetimes, sorted(hosts, key=lambda host: host.result.size))
+    size = _pack(lifetimes)
+    for sharing in shared:
+        for buffer in sharing.own:
+            buffer.space, buffer.number = sharing.block.space, sharing.block.number
+            buffer.offset += sharing.block.offset + ALIGNMENT
+    return Arena(size, lifetimes | {x: t for x, t in in_blocks.items() if x.space is Space.ARENA})
+
+
+def _pack(lifetimes: Lifetimes) -> int:
+    """Sets their offsets, and returns the bytes that they take."""
     sizes = [_padded(buffer.size) for buffer in lifetimes]
     spans = zip(lifetimes.values(), sizes, strict=True)
     offsets = pack(
@@ -52,7 +67,7 @@ def lay_out_arena(thunks: list[Thunk], assignment: Assignment, spare_bytes: int 
     )
     for buffer, offset in zip(lifetimes, offsets, strict=True):
         buffer.offset = offset
-    return Arena(max(map(sum, zip(offsets, sizes, strict=True)), default=0), lifetimes)
+    return max(map(sum, zip(offsets, sizes, strict=True)), default=0)
 
 
 def _padded(size: int) -> int:
@@ -77,6 +92,8 @@ def _lifetimes(thunks: list[Thunk]) -> tuple[Lifetimes, dict[Thunk, int]]:
         if isinstance(thunk, WhileThunk):  # What comes from outside must last for every iteration.
             end = now = now + 1
             last.update((buffer, end) for buffer in inside if first[buffer] <= start)
+            if thunk.sharing:
+                first[thunk.sharing.block], last[thunk.sharing.block] = start, end
         ends[thunk] = now + 1
         return inside
 

@@ -41,6 +41,7 @@ class CommandBuffer(Protocol):
 class Backend(Protocol):
     fusion_limits: FusionLimits
     spare_bytes: int  # of scratch memory that it would give for thunks to run side by side
+    threads: int  # that can each take a tile of a loop
     network: Network
     timed: bool  # whether its programs have clocks for the profiler
 
@@ -51,8 +52,8 @@ class Backend(Protocol):
     def prepare(self, module: Module) -> None:
         """Rewrite a simplified module into the forms that this target runs best."""
 
-    def scratch_size(self, inst: Instruction) -> int:
-        """The bytes of scratch memory that the instruction's thunk needs."""
+    def scratch_size(self, inst: Instruction, threads: int) -> int:
+        """The bytes of scratch memory that the instruction's thunk needs, on so many threads."""
 
     def can_share_buffer(self, inst: Instruction, operand: int, result: int) -> bool:
         """Whether the instruction's thunk may write a result over an operand that dies in it."""

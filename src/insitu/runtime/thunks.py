@@ -167,6 +167,17 @@ class FillThunk(Thunk):
 
 
 @dataclass(eq=False)
+class Sharing:
+    """Threads take a loop's steps. Each has its own count, and its own copy of some buffers."""
+
+    copies: int
+    own: list[Buffer]  # as they lie in the first copy
+    block: Buffer = field(
+        default_factory=lambda: Buffer(0, "tiles")
+    )  # Each copy starts with a count.
+
+
+@dataclass(eq=False)
 class WhileThunk(Thunk):
     """`condition` leaves a predicate in `predicate`. The body runs while that is true."""
 
@@ -176,6 +187,7 @@ class WhileThunk(Thunk):
     body: list[Thunk]
     state: list[Buffer]
     trip_count: int | None  # if set, the condition need not run
+    sharing: Sharing | None = None
 
     def own_uses(self) -> list[BufferUse]:
         return buffer_uses([self.predicate, *self.state])

@@ -1,0 +1,190 @@
+"""Finds the instructions around a large array that can all be done a part at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from insitu.analysis.axes import Cut, cuts_of
+from insitu.analysis.claims import claimed_operands
+from insitu.analysis.combiners import identity_of
+from insitu.analysis.registers import is_small, is_view
+from insitu.analysis.remaking import is_expansion
+from insitu.hlo import Computation, Instruction, Kind, kind_of
+from insitu.hlo.indexing import windows_of
+from insitu.hlo.ops import has_effect
+from insitu.hlo.shape import PRED
+from insitu.passes.patterns import real_axes, without_reshapes
+
+Part = tuple[Instruction, int | None]  # an array and the axis that is cut, or None for all of it
+MAX_REMADE = 24  # operations for each element of a mask or the like, which every tile makes anew
+REPEATABLE = (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.LOOKUP, Kind.GENERATOR)
+
+
+def bytes_of(inst: Instruction) -> int:
+    return sum(leaf.bytes for _, leaf in inst.shape.leaves())
+
+
+def operand_parts(inst: Instruction, cut: Cut | None) -> list[Part]:
+    axes = cut.operands if cut else [None] * len(inst.operands)
+    return list(zip(inst.operands, axes, strict=True))
+
+
+class Graph:
+    """A computation, and which of its values would be `stored` without tiling."""
+
+    def __init__(self, computation: Computation, stored: set[Instruction]) -> None:
+        self.computation, self.users = computation, computation.users()
+        self.position = {inst: n for n, inst in enumerate(computation.instructions)}
+        self.unfused = stored
+        self.stored = {x for x in stored if not is_view(x) and x.opcode != "get-tuple-element"}
+        self.cuts = cache(lambda inst: [cut for cut in cuts_of(inst) if _can_make(inst, cut)])
+        self.is_expansion = cache(lambda inst: is_expansion(inst, MAX_REMADE))
+
+    def is_remade(self, inst: Instruction) -> bool:
+        """Whether each reader can compute it anew, at no more cost than it has now."""
+        is_unkept = inst not in self.stored or self.is_expansion(inst)
+        return kind_of(inst) in REPEATABLE and not is_small(inst.shape) and is_unkept
+
+
+def _can_make(inst: Instruction, cut: Cut) -> bool:
+    """A fold's terms can be cut if totals can be put together, and a scatter's if order is kept."""
+    if cut.axis is not None or inst.shape.is_tuple:
+        return cut.axis is not None and inst.opcode != "opt-barrier"
+    if inst.opcode == "scatter":
+        real = real_axes(inst.operands[2].shape.dims)
+        return cut.operands[2] == next(a for a in windows_of(inst).batch_axes if a in real)
+    if inst.opcode == "reduce":
+        return identity_of(inst.called[0]) is not None
+    return inst.opcode == "dot" and inst.shape.dtype is not PRED
+
+
+class Chain:
+    """What is cut along with one axis of the `seed`, into so many `parts`.
+
+    It takes in whole kernels, and what makes or reads a stored array of at least `least` bytes.
+    No member needs all of another, even through instructions outside, so one loop can do them.
+    """
+
+    def __init__(self, graph: Graph, seed: Instruction, cut: Cut, parts: int, least: int) -> None:
+        self.graph, self.seed, self.parts, self.least = graph, seed, parts, least
+        self.coarser: set[int] = set()  # other numbers of parts, with which it would go further
+        self.later: set[Instruction] = set()  # within its span, and must wait for the loop
+        wanted = self._spread(cut)
+        places = [graph.position[inst] for inst in wanted]
+        self.span = range(min(places), max(places) + 1)
+        self.members = self._settle(wanted)
+        self.outputs = self._outputs()
+        self.remade: dict[Part, Cut | None] = {}  # in the loop, each after its operands
+        self.inputs: dict[Part, None] = {}
+        for inst, own in self.members.items():
+            for part in operand_parts(inst, own)[self.is_scattered(inst) :]:
+                self._supply(*part)
+
+    def is_scattered(self, inst: Instruction) -> bool:
+        """Whether each tile goes on scattering into one array."""
+        return inst.opcode == "scatter" and self.members[inst].axis is None
+
+    def _cuts(self, inst: Instruction) -> Iterator[Cut]:
+        return (cut for cut in self.graph.cuts(inst) if cut.parts % self.parts == 0)
+
+    def _making(self, inst: Instruction, axis: int | None) -> Cut | None:
+        return next((cut for cut in self._cuts(inst) if cut.axis == axis), None)
+
+    def _reading(self, user: Instruction, inst: Instruction, axis: int) -> Cut | None:
+        cuts = [cut for cut in self.graph.cuts(user) if (inst, axis) in operand_parts(user, cut)]
+        self.coarser.update(cut.parts for cut in cuts if self.parts % cut.parts == 0)
+        return next((cut for cut in cuts if cut.parts % self.parts == 0), None)
+
+    def _is_passing(self, inst: Instruction) -> bool:
+        is_fused = inst not in self.graph.unfused
+        return is_fused or inst.shape.is_tuple or bytes_of(inst) >= self.least
+
+    def _spread(self, first: Cut) -> dict[Instruction, Cut]:
+        wanted, seen = {self.seed: first}, set[Part]()
+        pending = [(self.seed, first)]
+        for inst, cut in pending:
+            for x, axis in operand_parts(inst, cut):
+                if axis is None or x in wanted or (x, axis) in seen:
+                    continue
+                seen.add((x, axis))
+                is_remade = self.graph.is_remade(x)
+                if (is_remade or self._is_passing(x)) and (own := self._making(x, axis)):
+                    pending.append((x, own))
+                    wanted |= {} if is_remade else {x: own}
+            if inst not in wanted or cut.axis is None:
+                continue
+            for user in self.graph.users[inst] if self._is_passing(inst) else ():
+                if user not in wanted and (own := self._reading(user, inst, cut.axis)):
+                    wanted[user] = own
+                    pending.append((user, own))
+        return wanted
+
+    def _settle(self, wanted: dict[Instruction, Cut]) -> dict[Instruction, Cut]:
+        """Those of the wanted that can be had, and what lies between them, in order."""
+        able: dict[Instruction, Cut] = {}
+        for inst in self.graph.computation.instructions[self.span.start : self.span.stop]:
+            given, cut = [x for x in inst.operands if x in able], wanted.get(inst)
+            axes = [able[x].axis for x in given]
+            if has_effect(inst) or None in axes or not self.later.isdisjoint(inst.operands):
+                self.later.add(inst)
+                continue
+            if given and axes[0] is not None:
+                cut = self._reading(inst, given[0], axes[0])
+            if cut and self._agrees(inst, cut, able):
+                able[inst] = cut
+            elif given:
+                self.later.add(inst)
+        needed = set(wanted)
+        for inst in reversed(able):
+            needed.update(inst.operands if inst in needed else ())
+        self.later.update(inst for inst in able if inst not in needed)
+        return {inst: cut for inst, cut in able.items() if inst in needed}
+
+    def _agrees(self, inst: Instruction, cut: Cut, able: dict[Instruction, Cut]) -> bool:
+        if kind_of(inst) is Kind.UPDATE and cut.axis is not None:
+            # Cut into tiles, an update in place would write all of its target anew.
+            targets = (inst.operands[n] for n in claimed_operands(inst))
+            if not all(x in able or self.graph.is_expansion(x) for x in targets):
+                return False
+        if inst.opcode == "get-tuple-element" and inst.operands[0] not in able:
+            return False
+        return all(able[x].axis == axis for x, axis in operand_parts(inst, cut) if x in able)
+
+    def _outputs(self) -> list[Instruction]:
+        """The members that must be stored, for readers outside and for what those remake."""
+        outputs, outside = [], set[Instruction]()
+        for inst, cut in reversed(self.members.items()):
+            users = self.graph.users[inst]
+            if cut.axis is None or any(x not in self.members or x in outside for x in users):
+                given = (x for x in inst.operands if x in self.members)
+                is_least = any(bytes_of(x) > bytes_of(inst) for x in given)
+                if self.graph.is_remade(inst) and not is_least:
+                    outside.add(inst)
+                else:
+                    outputs.append(inst)
+        self.later |= outside
+        return outputs[::-1]
+
+    def _supply(self, inst: Instruction, axis: int | None) -> None:
+        if inst in self.members or (inst, axis) in self.remade:
+            return
+        cut = None if axis is None else self._making(inst, axis)
+        is_whole_expansion = axis is None and self.graph.is_expansion(inst)
+        if not self.graph.is_remade(inst) or not (cut or is_whole_expansion):
+            self.inputs[inst, axis] = None
+            return
+        for part in operand_parts(inst, cut):
+            self._supply(*part)
+        self.remade[inst, axis] = cut
+
+    def delays_a_read(self) -> bool:
+        """Whether the loop would read an array that has been overwritten by then."""
+        arrays = {without_reshapes(x) for x, _ in self.inputs if not is_small(x.shape)}
+        for inst in self.graph.computation.instructions[self.span.start : self.span.stop]:
+            if inst not in self.later and (inst not in self.members or self.is_scattered(inst)):
+                if any(
+                    without_reshapes(inst.operands[n]) in arrays for n in claimed_operands(inst)
+                ):
+                    return True
+        return False
