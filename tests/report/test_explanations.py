@@ -269,3 +269,16 @@ def sweep(x, peak):
 )
 def test_work_in_proportion_to_the_change_is_not_flagged(step):
     assert insitu.explain(lambda x: lax.fori_loop(0, 500, step, x), X).whole_array_work == []
+
+
+def test_report_says_what_fills_the_scratch():
+    def gram(x):
+        pairs = jnp.tanh(x[:, None] * x)
+        return (pairs @ pairs @ pairs[0]).sum()
+
+    line = f"test_explanations.py:{gram.__code__.co_firstlineno + 1}"
+    report = insitu.explain(gram, X)
+    assert "4,000,000 bytes  f32[1000,1000] at " in (text := str(report))
+    assert f"{line}\n" in text
+    assert f"f32[1000,1000] {line}" in report.html()
+    assert "fullest" not in str(insitu.explain(gram, X[:100]))

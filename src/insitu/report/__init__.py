@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from insitu.errors import Error
 from insitu.report import page
 from insitu.report.copies import find_copies, settled_bytes
-from insitu.report.facts import Argument, Copy, Layout, Work, counted
+from insitu.report.facts import Argument, Block, Copy, Layout, Work, counted
 from insitu.report.layout import layout_of
 from insitu.report.work import find_whole_array_work
 from insitu.runtime.program import Program
+
+NOTABLE_BYTES, LISTED_BLOCKS = 1024**2, 5
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,22 @@ class Report:
         return text
 
     def __str__(self) -> str:
-        return "\n\n".join([self.summary, *map(str, [*self.copies, *self.whole_array_work])])
+        parts = [self.summary, *map(str, [*self.copies, *self.whole_array_work])]
+        if self.layout.arena_bytes >= NOTABLE_BYTES:
+            parts.append(_account_of(self.layout.peak))
+        return "\n\n".join(parts)
 
     def html(self, title: str | None = None) -> str:
         """One self-contained page with the copies, the arena and the thunk graph."""
         return html_page({title or self.layout.name: self})
+
+
+def _account_of(peak: list[Block]) -> str:
+    rows = [(block.size, str(block)) for block in peak[:LISTED_BLOCKS]]
+    if rest := peak[LISTED_BLOCKS:]:
+        rows.append((sum(block.size for block in rest), counted(len(rest), "other", "others")))
+    lines = (f"{size:15,} bytes  {text}" for size, text in rows)
+    return "\n".join(["The scratch memory, when it is fullest:", *lines])
 
 
 def html_page(reports: Mapping[str, Report]) -> str:

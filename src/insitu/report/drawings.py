@@ -43,13 +43,14 @@ def arena_drawing(layout: Layout) -> Element:
         x, y = LEFT + block.alive.start * across, TOP + PLOT_HEIGHT - block.offset * up - height
         about = node(
             "title",
-            f"{block.name}: {block.size:,} bytes at {block.offset:,},"
+            f"{block}: {block.size:,} bytes at {block.offset:,},"
             f" thunks {block.alive.start} to {block.alive[-1]}",
         )
         box = {"x": x, "y": y, "width": width, "height": height}
         parts.append(node("rect", about, class_=f"block shade{n % SHADES}", **box))
         if height >= LINE_HEIGHT and width >= 5 * LETTER_WIDTH:
-            parts.append(node("text", _fitted(block.name, width), x=x + 4, y=y + height / 2 + 4))
+            label = f"{block.contents} {PurePath(block.place).name}"
+            parts.append(node("text", _fitted(label, width), x=x + 4, y=y + height / 2 + 4))
     size = f"0 0 {LEFT + PLOT_WIDTH + 20} {TOP + PLOT_HEIGHT + BOTTOM}"
     return node("svg", *parts, viewBox=size, role="img", aria_label="Address against time")
 

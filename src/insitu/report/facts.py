@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 WIDTH = 96
@@ -126,10 +127,14 @@ class Work(Finding):
 class Block:
     """A buffer in the arena."""
 
-    name: str
+    contents: str  # the shape of its first array, or else what it is for
+    place: str  # where that array is made
     offset: int
     size: int
     alive: range  # in thunks
+
+    def __str__(self) -> str:
+        return self.contents + f" at {shortened(self.place)}" * bool(self.place)
 
 
 @dataclass(frozen=True)
@@ -149,3 +154,12 @@ class Layout:
     arena_bytes: int
     blocks: list[Block]
     steps: list[Step]
+
+    @property
+    def peak(self) -> list[Block]:
+        """The blocks that are alive when the arena is fullest, the largest first."""
+        changes = [(x.alive.start, x.size) for x in self.blocks]
+        changes = sorted([*changes, *((x.alive.stop, -x.size) for x in self.blocks)])
+        loads = list(accumulate(change for _, change in changes))
+        time = changes[loads.index(max(loads))][0] if loads else 0
+        return sorted((x for x in self.blocks if time in x.alive), key=lambda x: -x.size)

@@ -5,15 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from insitu.hlo import Instruction, Kind, kind_of
+from insitu.memory.buffers import Buffer
 from insitu.report.facts import Block, Layout, Step, counted
+from insitu.report.places import line_of
 from insitu.runtime import thunks as t
 from insitu.runtime.graph import execution_graph
 from insitu.runtime.program import Program
 
 
 def layout_of(program: Program) -> Layout:
-    lifetimes = program.arena.lifetimes.items()
-    blocks = [Block(b.name, b.offset, b.size, alive) for b, alive in lifetimes if b.size]
+    contents: dict[Buffer, tuple[str, Instruction]] = {}
+    skipped: dict[Buffer, int] = {}  # The first thread's buffers have blocks of their own.
+    for at, buffer in program.assignment.buffers.items():
+        shape = at.instruction.shape.elements[at.at[0]] if at.at else at.instruction.shape
+        contents.setdefault(buffer, (str(shape), at.instruction))
+    for thunk in t.walk(program.thunks):
+        if isinstance(thunk, t.OperationThunk) and thunk.scratch:
+            contents[thunk.scratch] = (
+                f"work space of {_label(thunk.instruction)}",
+                thunk.instruction,
+            )
+        elif isinstance(thunk, t.WhileThunk) and (sharing := thunk.sharing):
+            contents[sharing.block] = "other threads' tiles", thunk.instruction
+            skipped[sharing.block] = sharing.block.size // sharing.copies
+
+    def block(buffer: Buffer, alive: range) -> Block:
+        text, inst = contents.get(buffer, ("small array", None))
+        place, skip = line_of(inst, "").place if inst else "", skipped.get(buffer, 0)
+        return Block(text, place, buffer.offset + skip, buffer.size - skip, alive)
+
+    blocks = [block(*pair) for pair in program.arena.lifetimes.items() if pair[0].size]
     return Layout(program.module.name, program.arena.size, blocks, _steps(program.thunks))
 
 

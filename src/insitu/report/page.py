@@ -27,7 +27,7 @@ def section(
 ) -> Element:
     copies = [_card(finding) for finding in findings if isinstance(finding, Copy)]
     passes = [_card(finding) for finding in findings if not isinstance(finding, Copy)]
-    arena = f"{layout.arena_bytes:,} bytes. Each block is a buffer: point at it for its name."
+    arena = f"{layout.arena_bytes:,} bytes. Point at a block for its shape, line and size."
     graph = "An arrow means that a thunk must wait. Thunks side by side are independent."
     return node(
         "section",
