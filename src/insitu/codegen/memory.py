@@ -67,15 +67,16 @@ class Memory:
 
     def _from_neighbours(self, at: Affine) -> Value | None:
         """Lanes that are all close together, as in `repeat`, are one load and a permutation."""
-        start = Affine(at.constant, tuple(term for term in at.terms if term[0].value.lanes == 1))
-        near = at + start * -1
-        low, high = near.bounds
-        if not self.fixed or high - low >= min(
-            self.pointer.f.target.lanes(self.shape.dtype), at.lanes
-        ):
+        near = tuple(term for term in at.terms if term[0].value.lanes > 1)
+        (variable, coefficient), width = near[0], self.pointer.f.target.lanes(self.shape.dtype)
+        is_repeated = len(near) == coefficient == 1 and not at.step
+        if not (self.fixed and is_repeated) or variable.greatest >= min(width, at.lanes):
             return None
-        window = self.load(start + low + Affine.each_lane(power_above(high - low + 1)))
-        return permuted(window, near + -low)
+        places = Affine(0, near, 0, at.lanes)
+        first = at + places * -1
+        return permuted(
+            self.load(first + Affine.each_lane(power_above(variable.greatest + 1))), places
+        )
 
     def _pick(self, start: Affine, width: int, picks: list[int]) -> Value:
         """Some of `width` neighbours, through whole vectors that do not reach past them."""
