@@ -233,3 +233,21 @@ def test_sort_is_stable(device, either_way, monkeypatch, dims, axis):
 @pytest.mark.parametrize("k", [1, 7, 40, 141])
 def test_top_k_prefers_the_lower_index(device, k):
     check(device, lambda x: lax.top_k(x, k), integers(20, 2, 141).astype(np.float32))
+
+
+def test_a_long_rolling_window(device):
+    def rolling(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, (97,), (1,), "SAME")
+
+    check(device, rolling, floats(300))
+
+
+def test_a_ragged_product_in_tiles(device):
+    hlo = """ENTRY main {
+      x = f32[19,32] parameter(0)
+      w = f32[3,32,20] parameter(1)
+      sizes = s32[3] parameter(2)
+      ROOT y = f32[19,20] ragged-dot(x, w, sizes), lhs_contracting_dims={1},
+        rhs_contracting_dims={1}, lhs_ragged_dims={0}, rhs_group_dims={0}
+    }"""
+    check(device, hlo, floats(19, 32), floats(3, 32, 20), np.int32([9, 0, 8]))
