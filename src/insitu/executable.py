@@ -19,6 +19,7 @@ from insitu.callouts import Host
 from insitu.callouts.callout import describe_targets
 from insitu.collectives.world import abort_on_uncaught_errors, is_launched
 from insitu.cpu.native import host_target
+from insitu.deep_calls import call_with_room
 from insitu.errors import Error
 from insitu.hlo import HloError, Module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, TOKEN, Array
@@ -78,7 +79,7 @@ def compile_source(
                 if observe:
                     observe(stage, module)
 
-            return Executable(read(), backend or backend_named("cpu"), note)
+            return call_with_room(lambda: Executable(read(), backend or backend_named("cpu"), note))
 
     target = backend.cache_key if backend else repr(host_target())
     key = digest([target or "", describe_targets(), repr(options), found.identity])

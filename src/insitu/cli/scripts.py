@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from insitu.deep_calls import call_with_room
 from insitu.errors import Error, needing_jax
 from insitu.options import Options
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from insitu.report import Report
 
 _FOR_FILES_ONLY = ("input", "output", "stages")
+_RARE_FULL_COLLECTIONS = 50  # With Python's 10, they take a tenth of the time of tracing.
 _LOOPS = {"scan", "while"}
 
 
@@ -126,7 +128,7 @@ def load_script(path: Path, name: str) -> dict[str, Any]:
         raise Error(f"cannot read {path}: there is no such file")
     sys.path.insert(0, str(path.resolve().parent))
     try:
-        return runpy.run_path(str(path), run_name=name)
+        return call_with_room(lambda: runpy.run_path(str(path), run_name=name))
     except Exception as error:
         if failures := sys.modules.get("insitu.frontend.failures"):
             failures.raise_if_stopped(error)
@@ -186,6 +188,7 @@ def _once_jax_is_imported(action: Callable[[], object]) -> None:
             action()
         finally:
             gc.freeze()
+            gc.set_threshold(*gc.get_threshold()[:2], _RARE_FULL_COLLECTIONS)
             if was_enabled:
                 gc.enable()
 
