@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from insitu.sources import Source
 if TYPE_CHECKING:
     from insitu.runtime.program import Backend
 
+_NAMES = re.compile(r'(?<=^module )@\S+ |jax\.result_info = "(?:[^"\\]|\\.)*"(?:, )?')
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 _NOT_THE_CALLER_S = ("jax.token", "jax.const")
 
@@ -35,7 +37,7 @@ def compile_module(
     partitioned: str | None = None,
 ) -> Executable:
     """`partitioned` is the HLO of one device, to compile in the module's place."""
-    text = partitioned or module.operation.get_asm(enable_debug_info=False)
+    text = partitioned or nameless_text(module)
     adopt_ffi_targets(text)
     source = partitioned or _source(module, text)
     arguments = partial(arguments_of, _paths(module), mark.positional)
@@ -45,6 +47,11 @@ def compile_module(
     if mark.mode == "strict":
         cached([executable.key, mark.mode], partial(_refuse_copies, executable))
     return executable
+
+
+def nameless_text(module: Any) -> str:
+    """Without source positions, its own name or those of its results."""
+    return _NAMES.sub("", module.operation.get_asm(enable_debug_info=False))
 
 
 def _refuse_copies(executable: Executable) -> None:

@@ -6,7 +6,6 @@ with one signature differ only in their tickets, so one compile serves them all,
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
@@ -21,11 +20,10 @@ from jaxlib.version import __version__ as jaxlib_version
 from insitu import cache
 from insitu.cpu.native import host_target
 from insitu.frontend.custom_call import emit_call
-from insitu.frontend.modules import attributes_of_arguments, main_of
+from insitu.frontend.modules import attributes_of_arguments, main_of, nameless_text
 from insitu.frontend.programs import NO_TICKET
 
 KEPT_STUBS = 512
-_NAMES = re.compile(r'(?<=^module )@\S+ |jax\.result_info = "(?:[^"\\]|\\.)*"(?:, )?')
 
 
 def stub_for(module: Any, target: str, ticket: int) -> Any:
@@ -61,7 +59,7 @@ def start_loading(
     stub: Any, own_ticket: int, client: Any, devices: Any, options: Any
 ) -> Callable[[int, Sequence[Any]], Any]:
     """What gives XLA's executable, for a ticket and host callbacks. XLA compiles meanwhile."""
-    text = _NAMES.sub("", stub.operation.get_asm()).replace(str(own_ticket), str(NO_TICKET))
+    text = nameless_text(stub).replace(str(own_ticket), str(NO_TICKET))
     versions = jax.__version__, jaxlib_version, repr(host_target())
     key = cache.digest([text, options.SerializeAsString(), *versions])
     stored, compiled = _in_memory(key), Future[bytes]()
