@@ -152,26 +152,32 @@ def _quotient(x: Value, y: Value) -> Value:
     if not _divides_as_floats(x, y):
         return x / y
     if x.dtype.bits > 32:
-        return x.f.once(f"{x.dtype} quotient", [x, y], lambda: _wide_quotient(x, y))[0]
+        return _wide_division(x, y)[0]
     ratio = convert(x, F64) / convert(y, F64)
     return ratio.cast("fptosi" if x.dtype.kind == "signed" else "fptoui", x.dtype)
 
 
-def _wide_quotient(x: Value, y: Value) -> list[Value]:
+def _remainder(x: Value, y: Value) -> Value:
+    if not _divides_as_floats(x, y):
+        return x % y
+    return _wide_division(x, y)[1] if x.dtype.bits > 32 else x - _quotient(x, y) * y
+
+
+def _wide_division(x: Value, y: Value) -> list[Value]:
     """Added to this anchor, a small integer is the low bits of a float. AVX2 has no conversion."""
     anchor, anchor_bits, limit = 1.5 * 2.0**52, 0x4338 << 48, 1 << 50
 
     def as_floats() -> list[Value]:
         top, bottom = ((z + anchor_bits).bitcast(F64) - anchor for z in (x, y))
-        return [((top / bottom).intrinsic("trunc") + anchor).bitcast(x.dtype) - anchor_bits]
+        whole = (top / bottom).intrinsic("trunc")
+        return [(z + anchor).bitcast(x.dtype) - anchor_bits for z in (whole, top - whole * bottom)]
 
-    offset = limit if x.dtype.kind == "signed" else 0
-    is_large = ((x + offset | y + offset) & -2 * limit).differs(0)
-    return x.f.switch(is_large.any_lane(), [lambda: [x / y], as_floats])
+    def either_way() -> list[Value]:
+        offset = limit if x.dtype.kind == "signed" else 0
+        is_large = ((x + offset | y + offset) & -2 * limit).differs(0)
+        return x.f.switch(is_large.any_lane(), [lambda: [x / y, x % y], as_floats])
 
-
-def _remainder(x: Value, y: Value) -> Value:
-    return x - _quotient(x, y) * y if _divides_as_floats(x, y) else x % y
+    return x.f.once(f"{x.dtype} division", [x, y], either_way)
 
 
 def _unless_zero(y: Value, otherwise: Value, result: Value) -> Value:
