@@ -42,7 +42,7 @@ def _lower(target: Target, b: Rewriter, inst: Instruction) -> Instruction:
     if not shape.size:
         parts = [b.full(leaf, 0) for _, leaf in inst.shape.leaves()]
     elif kind == "RFFT":
-        parts = t.along_each(t.from_real(parts[0]), axes[:-1])
+        parts = t.along_each(t.from_real(parts[0], len(lengths)), axes[:-1])
     elif kind == "IRFFT":
         parts = t.along_each(parts[::-1], axes[:-1])[::-1]
         parts = [t.to_real(parts, lengths[-1], 1 / math.prod(lengths))]
@@ -137,13 +137,41 @@ class _Transforms:
             b.op("add", product(x, v), product(y, u)),
         ]
 
-    def from_real(self, x: Instruction) -> Parts:
+    def from_real(self, x: Instruction, rank: int) -> Parts:
         dims, last = x.shape.dims, x.shape.rank - 1
         half = dims[-1] // 2
         if dims[-1] % 2 or not self.is_direct(half, math.prod(dims[:-1])):
+            if rank > 1 and min(dims[-2:]) > 2:
+                return self.two_rows_as_one(x)
             whole = self.along_each([x, self.b.full(x.shape, 0)], range(last, last + 1))
             return [self.b.slice_axis(part, last, 0, half + 1) for part in whole]
         return self.untangle(self.rows([x], _resized(dims, -1, half), half, 1), half, False, 1)
+
+    def two_rows_as_one(self, x: Instruction) -> Parts:
+        """One is the imaginary part. Their errors mix, so it is only for rows of one transform."""
+        b, last, (rows, points) = self.b, x.shape.rank - 1, x.shape.dims[-2:]
+        pairs, half = -(-rows // 2), points // 2
+        zero, padding = b.full(array_shape(self.dtype), 0), [Padding(0, 0)] * x.shape.rank
+        padding[-2] = Padding(-pairs, rows % 2)
+        halves = b.slice_axis(x, last - 1, 0, pairs), b.op("pad", x, zero, padding=tuple(padding))
+        spectrum = self.along(halves, last, 0.5)
+
+        def mirrored(part: Instruction) -> Instruction:
+            tail = b.op(
+                "reverse", b.slice_axis(part, last, points - half, points), dimensions=(last,)
+            )
+            return b.concatenate([b.slice_axis(part, last, 0, 1), tail], last)
+
+        (re, im), (er, mi) = (
+            (b.slice_axis(z, last, 0, half + 1) for z in spectrum),
+            map(mirrored, spectrum),
+        )
+        firsts = b.op("add", re, er), b.op("subtract", im, mi)
+        seconds = b.op("add", im, mi), b.op("subtract", er, re)
+        return [
+            b.concatenate([first, b.slice_axis(second, last - 1, 0, rows - pairs)], last - 1)
+            for first, second in zip(firsts, seconds, strict=True)
+        ]
 
     def to_real(self, parts: Parts, points: int, scale: float) -> Instruction:
         b, half = self.b, points // 2
