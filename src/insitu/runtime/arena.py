@@ -92,8 +92,6 @@ def _lifetimes(thunks: list[Thunk]) -> tuple[Lifetimes, dict[Thunk, int]]:
         if isinstance(thunk, WhileThunk):  # What comes from outside must last for every iteration.
             end = now = now + 1
             last.update((buffer, end) for buffer in inside if first[buffer] <= start)
-            if thunk.sharing:
-                first[thunk.sharing.block], last[thunk.sharing.block] = start, end
         ends[thunk] = now + 1
         return inside
 

@@ -190,7 +190,9 @@ class WhileThunk(Thunk):
     sharing: Sharing | None = None
 
     def own_uses(self) -> list[BufferUse]:
-        return buffer_uses([self.predicate, *self.state])
+        return buffer_uses(
+            [self.predicate, *self.state], [self.sharing.block] if self.sharing else []
+        )
 
     @property
     def sequences(self) -> Sequence[list[Thunk]]:
