@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from support import assert_matches_jax
+from support import assert_matches_jax, hlo_of, plan_of
 
 X = np.random.default_rng(0).standard_normal((24, 100), np.float32)
 
@@ -116,3 +116,14 @@ def test_indices_that_several_gathers_share_are_not_stored():
         return x[i, j] + x[i + 1, j] - x[i, j + 1]
 
     assert len(kernels(fn, X)) == 1
+
+
+def test_kernels_that_share_an_input_do_not_all_run_before_their_readers():
+    def counts(x, many):
+        bins = (jnp.abs(jnp.sin(x * n) * 99).astype(int) for n in range(1, many + 1))
+        return [jnp.sort(each)[:99] for each in bins]
+
+    x = np.zeros(2**18, np.float32)
+    few, many = (plan_of(hlo_of(lambda x, n=n: counts(x, n), x)) for n in (2, 16))
+    assert any(len(getattr(thunk, "results", ())) == 2 for thunk in few.thunks)
+    assert many.arena.size < 6 * x.nbytes

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from insitu.analysis.access import common_dims, is_uniform, reads_in_step, row_length, visited_dims
 from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.claims import claimed_operands
-from insitu.analysis.registers import is_small, runs_in_registers
+from insitu.analysis.registers import is_small, is_view, runs_in_registers
 from insitu.hlo import Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.ir import in_order
 from insitu.hlo.ops import has_effect, overwritten_operands
@@ -22,6 +22,8 @@ from insitu.hlo.shape import Dims
 from insitu.passes.fuse import MAX_KERNEL_INSTRUCTIONS, FusionLimits, scheduled_computations
 
 MIN_ROW = 16  # A shorter one is better reduced with a row in each lane.
+# To share one read of an array, kernels make at most so many of its size before any is used.
+MAX_EARLY_ARRAYS, NEGLIGIBLE_BYTES = 3, 1024**2
 MAX_DEPTH = 160  # of a chain of operands, which the emitter follows by recursion
 
 
@@ -33,6 +35,7 @@ class _Group:
     size: int  # in instructions
     depth: int
     level: int = 0
+    held: int = 0  # the bytes of its temporary results that wait for a product, scatter or routine
     streams: set[Instruction] = field(default_factory=set)  # what it reads in step
 
 
@@ -41,7 +44,7 @@ def merge_kernels(module: Module, limits: FusionLimits) -> None:
         aliases = AliasAnalysis(module, only_large=True)
         for computation in scheduled_computations(module):
             needs = _dependencies(computation, aliases)
-            groups = _Grouper(limits).run(needs)
+            groups = _Grouper(limits, computation).run(needs)
             if merged := [group for group in groups if len(group) > 1]:
                 _replace(computation, merged, needs)
 
@@ -67,9 +70,15 @@ def _dependencies(computation: Computation, aliases: AliasAnalysis) -> Needs:
     return needs
 
 
+def _is_mergeable(inst: Instruction) -> bool:
+    if inst.opcode != "fusion" or inst.shape.is_tuple or runs_in_registers(inst):
+        return False
+    return inst.attrs["kind"] != "kOutput" and inst.called[0].root.opcode != "scatter"
+
+
 class _Grouper:
-    def __init__(self, limits: FusionLimits) -> None:
-        self.limits = limits
+    def __init__(self, limits: FusionLimits, computation: Computation) -> None:
+        self.limits, self.users, self.root = limits, computation.users(), computation.root
         self.group_of: dict[Instruction, _Group] = {}
         self.ready: dict[Instruction, int] = {}  # the first level that may use it whole
         self.last_reader: dict[tuple[Instruction, int], Instruction] = {}  # by array and level
@@ -88,11 +97,9 @@ class _Grouper:
         return [sorted(group.members, key=position.__getitem__) for group in groups]
 
     def group_for(self, inst: Instruction) -> _Group | None:
-        if inst.opcode != "fusion" or inst.shape.is_tuple or runs_in_registers(inst):
+        if not _is_mergeable(inst):
             return None
         body, row = inst.called[0], None
-        if inst.attrs["kind"] == "kOutput" or body.root.opcode == "scatter":
-            return None
         dims = visited_dims(body.root)
         for fold in (step for step in body.instructions if kind_of(step) is Kind.REDUCTION):
             row, dims = row_length(fold), fold.operands[0].shape.dims
@@ -107,7 +114,14 @@ class _Grouper:
             for n, x in enumerate(inst.operands)
             if x.shape.size == size and not is_small(x.shape) and reads_in_step(body, n)
         }
-        return _Group([inst], dims, row, work, _depth(body), streams=streams)
+        held = inst.shape.bytes if self.is_held(inst) else 0
+        return _Group([inst], dims, row, work, _depth(body), held=held, streams=streams)
+
+    def is_held(self, inst: Instruction) -> bool:
+        users = self.users[inst]
+        if overwritten_operands(inst) or self.root in users:
+            return False
+        return any(self.is_held(x) if is_view(x) else not _is_mergeable(x) for x in users)
 
     def is_streamed(self, inst: Instruction) -> bool:
         """Whether a kernel makes this array one element at a time."""
@@ -125,7 +139,10 @@ class _Grouper:
             level = group.level = level + 1
         for array in streams:
             if sibling := self.last_reader.get((array, level)):
-                self.join(self.group_of[inst], [self.group_of[sibling]], False)
+                own, other = self.group_of[inst], self.group_of[sibling]
+                most = max(MAX_EARLY_ARRAYS * max(array.shape.bytes, own.held), NEGLIGIBLE_BYTES)
+                if not own.held or own.held + other.held <= most:
+                    self.join(own, [other], False)
             self.last_reader[array, level] = inst
         return level
 
@@ -144,6 +161,7 @@ class _Grouper:
         kept.dims, kept.row, kept.size, kept.depth = dims, next(iter(rows), None), size, depth
         for part in rest:
             kept.members += part.members
+            kept.held += part.held
             self.group_of.update(dict.fromkeys(part.members, kept))
         return True
 
