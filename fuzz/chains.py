@@ -51,7 +51,8 @@ def chain(s):
 
     x, results = scores(thin(rows)), []
     mask, fills = _mask(s, x.shape.dims), [0, 0, 0, 1, *[-2000] * dtype.is_float]
-    for _ in range(s.rng.randint(1, 5)):
+    x = _masked(s, mask, x, 0) if s.chance(0.5) else x
+    for _ in range(s.rng.randint(1, 4)):
         match s.rng.randrange(7):
             case 0 | 1:
                 x = _masked(s, mask, x, s.rng.choice(fills))
@@ -63,7 +64,7 @@ def chain(s):
                 left = (
                     tamed(s, _product(s, x, thin(columns), 1, 0)) if s.chance(0.5) else thin(rows)
                 )
-                x = tamed(s, s.op("multiply", x, scores(left)))
+                x = s.op("multiply", x, _product(s, left, thin(columns), 1, 1))
             case 4:
                 x = s.op("maximum", x, s.full(x.shape, 0))
             case 5:

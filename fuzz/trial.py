@@ -36,7 +36,7 @@ LOW_THRESHOLDS = {
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
     tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
-    remaking: {"MIN_BYTES": 1},
+    remaking: {"MIN_ELEMENTS": 1},
     recorder: {"STACK_ARENA_BYTES": 0},
 }
 
@@ -136,7 +136,7 @@ def tiling_at_any_cost(backend, tile_bytes):
     backend.fusion_limits = replace(backend.fusion_limits, tile_bytes=tile_bytes)
     with (
         mock.patch.multiple(sizes, MAX_OVERHEAD=math.inf, MAX_KEPT=math.inf),
-        mock.patch.multiple(masks, MIN_COLUMNS=4, MIN_COLUMNS_PER_ROW=0.01, LANES=2),
+        mock.patch.multiple(masks, MIN_COLUMNS=4, MIN_COLUMNS_PER_ROW=0.01, LANES=2, MAX_WHOLE=9),
         mock.patch.multiple(tiling, UNCACHED_TILES=-math.inf),
     ):
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 
 MAX_OPERATIONS = 8  # for each element: about the time of a load from beyond the core's own caches
-MIN_BYTES = 256 * 1024  # of an array that those caches would not keep
+MIN_ELEMENTS = 2**16  # of an array that those caches would not keep
 
 
 def is_expansion(inst: Instruction, most: int = MAX_OPERATIONS) -> bool:
@@ -29,4 +29,4 @@ def is_widening(inst: Instruction) -> bool:
 
 
 def is_better_remade(inst: Instruction) -> bool:
-    return not inst.shape.is_tuple and inst.shape.bytes >= MIN_BYTES and is_expansion(inst)
+    return not inst.shape.is_tuple and inst.shape.size >= MIN_ELEMENTS and is_expansion(inst)

@@ -90,6 +90,8 @@ def _chains(graph: Graph, seed: Instruction) -> Iterator[Chain]:
             yield (chain := Chain(graph, seed, cut, cut.parts, least))
             for parts in sorted(chain.coarser - {cut.parts}):
                 yield Chain(graph, seed, cut, parts, least)
+            if seed not in chain.inner and not chain.coarser - {cut.parts}:
+                break  # A longer one would meet the same reader that needs all of it.
 
 
 def _apply(computation: Computation, tilings: list[Tiling], tile_bytes: int) -> list[Computation]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
+from itertools import islice
 
 from insitu.analysis.axes import Cut, cuts_of
 from insitu.analysis.claims import claimed_operands
@@ -17,6 +18,7 @@ from insitu.hlo.shape import PRED
 from insitu.passes.patterns import real_axes, without_reshapes
 
 Part = tuple[Instruction, int | None]  # an array and the axis that is cut, or None for all of it
+MAX_REACH = 250  # instructions from the seed, so that a deep network is not walked for each layer
 MAX_REMADE = 24  # operations for each element of a mask or the like, which every tile makes anew
 REPEATABLE = (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.LOOKUP, Kind.GENERATOR)
 
@@ -38,8 +40,17 @@ class Graph:
         self.position = {inst: n for n, inst in enumerate(computation.instructions)}
         self.unfused = stored
         self.stored = {x for x in stored if not is_view(x) and x.opcode != "get-tuple-element"}
-        self.cuts = cache(lambda inst: [cut for cut in cuts_of(inst) if _can_make(inst, cut)])
+        self.cuts, self._alike = cache(self._cuts), dict[Hashable, list[Cut]]()
         self.is_expansion = cache(lambda inst: is_expansion(inst, MAX_REMADE))
+
+    def _cuts(self, inst: Instruction) -> list[Cut]:
+        if not inst.operands and inst.opcode != "iota":
+            return []
+        named = [item for item in inst.attrs.items() if item[1] not in inst.called]
+        key = inst.opcode, inst.shape, *(x.shape for x in inst.operands), *named
+        if inst.opcode == "get-tuple-element" or key not in self._alike:
+            self._alike[key] = cuts_of(inst)
+        return [cut for cut in self._alike[key] if _can_make(inst, cut)]
 
     def is_remade(self, inst: Instruction) -> bool:
         """Whether each reader can compute it anew, at no more cost than it has now."""
@@ -81,6 +92,12 @@ class Chain:
             for part in operand_parts(inst, own)[self.is_scattered(inst) :]:
                 self._supply(*part)
 
+    @property
+    def inner(self) -> list[Instruction]:
+        """The arrays that it spares, of which only a tile is stored."""
+        stored = (x for x in self.members if x in self.graph.stored)
+        return [x for x in stored if x not in self.later and x not in self.outputs]
+
     def is_scattered(self, inst: Instruction) -> bool:
         """Whether each tile goes on scattering into one array."""
         return inst.opcode == "scatter" and self.members[inst].axis is None
@@ -103,7 +120,7 @@ class Chain:
     def _spread(self, first: Cut) -> dict[Instruction, Cut]:
         wanted, seen = {self.seed: first}, set[Part]()
         pending = [(self.seed, first)]
-        for inst, cut in pending:
+        for inst, cut in islice(pending, MAX_REACH):
             for x, axis in operand_parts(inst, cut):
                 if axis is None or x in wanted or (x, axis) in seen:
                     continue

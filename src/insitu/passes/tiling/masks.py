@@ -24,6 +24,7 @@ from insitu.passes.tiling.loops import Values, part_of, resized
 
 SHARES = 1 / 32, 1 / 8, 2 / 8, 3 / 8, 4 / 8, 5 / 8, 6 / 8  # of the columns. Each has its own code.
 MIN_COLUMNS, MIN_COLUMNS_PER_ROW, LANES = 512, 2, 16
+MAX_WHOLE = 0.9  # of the tile's size, for an array that is made at its full width all the same
 VANISHING = -1000  # The exponential of a score this far below the others is zero.
 _ABSORBING = {"multiply": 0, "dot": 0, "add": -math.inf}  # whatever finite number it meets
 _SIGN_BLIND = ("add", "subtract", "multiply", "negate", "convert", "reduce", "dot")
@@ -174,7 +175,9 @@ class _Columns:
         whole = [*self.results, *self.leaves, *(x for y in self.plain for x in (y, *y.operands))]
         if any(x.shape.is_tuple for x in whole) or self.select not in self.even:
             return False
-        is_light = all(x.shape.size < self.select.shape.size for x in whole if x.operands)
+        is_light = all(
+            x.shape.size <= MAX_WHOLE * self.select.shape.size for x in whole if x.operands
+        )
         is_mask_known = self.select.operands[0] not in self.after
         return is_light and is_mask_known and any(x.opcode == "dot" for x in self.absorbing)
 

@@ -42,9 +42,7 @@ class Tiling(NamedTuple):
 
 def choose_tiling(chain: Chain, tile_bytes: int, free: Collection[Instruction]) -> Tiling | None:
     """None unless it pays. The `free` values have memory of their own in any case."""
-    graph, members, parts = chain.graph, chain.members, chain.parts
-    is_done_outside = chain.later.union(chain.outputs).__contains__
-    inner = [x for x in members if x in graph.stored and not is_done_outside(x)]
+    graph, members, parts, inner = chain.graph, chain.members, chain.parts, chain.inner
     if chain.seed not in inner or any(x.shape.is_tuple for x in chain.outputs):
         return None
     passing, overhead = peak_bytes(graph, inner), _overhead(chain)
