@@ -64,7 +64,9 @@ def chain(s):
                 left = (
                     tamed(s, _product(s, x, thin(columns), 1, 0)) if s.chance(0.5) else thin(rows)
                 )
-                x = s.op("multiply", x, _product(s, left, thin(columns), 1, 1))
+                other = _product(s, left, thin(columns), 1, 1)
+                other = combined(s, other, s.full(other.shape, 2)) if s.chance(0.4) else other
+                x = s.op("multiply", x, other)
             case 4:
                 x = s.op("maximum", x, s.full(x.shape, 0))
             case 5:

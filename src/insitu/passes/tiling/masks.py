@@ -27,6 +27,7 @@ MIN_COLUMNS, MIN_COLUMNS_PER_ROW, LANES = 512, 2, 16
 MAX_WHOLE = 0.9  # of the tile's size, for an array that is made at its full width all the same
 VANISHING = -1000  # The exponential of a score this far below the others is zero.
 _ABSORBING = {"multiply": 0, "dot": 0, "add": -math.inf}  # whatever finite number it meets
+_BOUNDS = {"add": "add", "subtract": "add", "negate": "", "multiply": "multiply", "dot": "multiply"}
 _SIGN_BLIND = ("add", "subtract", "multiply", "negate", "convert", "reduce", "dot")
 
 
@@ -77,8 +78,11 @@ class _Columns:
         for inst, cut in self.even.items():
             for part in operand_parts(inst, cut):
                 self._supply(*part)
-        for inst, number in self.absorbing.items():
-            self._supply_bound(*operand_parts(inst, self.even[inst])[1 - number])
+        bounded = [operand_parts(x, self.even[x])[1 - n] for x, n in self.absorbing.items()]
+        for part in bounded:
+            if not (sources := self.bounding_parts(*part)):
+                self._supply(part[0], None)
+            bounded += (source for source in sources if source not in bounded)
         inside = {*self.even, *self.plain}
         wanted = [graph.computation.root, select.operands[0], *self.leaves]
         self.outside = reachable(wanted, inside)
@@ -154,18 +158,13 @@ class _Columns:
             self.leaves.append(inst)
 
     def bounding_parts(self, x: Instruction, axis: int | None) -> list[Part]:
-        """The operands, if the product of their magnitudes bounds those of its terms."""
+        """The operands, if their magnitudes bound its own. A divisor is read as it is stored."""
         is_moved = kind_of(x) is Kind.MOVEMENT and len(x.operands) == 1
-        cut = self.narrowed.get((x, axis))
-        return (
-            operand_parts(x, cut) if cut and (is_moved or x.opcode in ("dot", "multiply")) else []
-        )
-
-    def _supply_bound(self, x: Instruction, axis: int | None) -> None:
-        for part in self.bounding_parts(x, axis):
-            self._supply_bound(*part)
-        if not self.bounding_parts(x, axis):
-            self._supply(x, None)
+        if not (cut := self.narrowed.get((x, axis))):
+            return []
+        if x.opcode == "divide" and x.operands[1].opcode == "broadcast":
+            return [operand_parts(x, cut)[0], (x.operands[1].operands[0], None)]
+        return operand_parts(x, cut) if is_moved or x.opcode in _BOUNDS else []
 
     def pays(self) -> bool:
         """It spares a product, computes none twice, and keeps nothing of the tile's size."""
@@ -292,7 +291,7 @@ class _Window:
         elif (number := columns.absorbing.get(inst)) is not None:
             self.require(self.rests[inst.operands[number]], _ABSORBING[inst.opcode])
             bound = self.magnitude(inst.operands[1 - number], cut.operands[1 - number])
-            self.tests.append(b.op("is-finite", bound))
+            self.tests.append(b.op("is-finite", b.op("add", bound, bound)))  # Room for rounding.
             if cut.axis is not None:
                 column = b.slice_axis(live, cut.axis, 0, 1)
                 self.rests[inst] = b.full(column.shape, _ABSORBING[inst.opcode])
@@ -311,10 +310,21 @@ class _Window:
 
     def _magnitude(self, x: Instruction, axis: int | None) -> Instruction:
         """No less than that of any element, skipped ones too. It is NaN if one is."""
-        b, bounds = self.b, [self.magnitude(*part) for part in self.columns.bounding_parts(x, axis)]
-        if not bounds:
-            return b.reduce("maximum", b.op("abs", self.whole(x)), range(x.shape.rank), 0)
-        if x.opcode == "dot":  # Twice the terms leaves room for rounding.
+        b, parts = self.b, self.columns.bounding_parts(x, axis)
+
+        def extreme(opcode: str, x: Instruction, start: float) -> Instruction:
+            return b.reduce(opcode, b.op("abs", self.whole(x)), range(x.shape.rank), start)
+
+        if not parts:
+            return extreme("maximum", x, 0)
+        if x.opcode == "divide":
+            return b.op(
+                "divide", self.magnitude(*parts[0]), extreme("minimum", parts[1][0], math.inf)
+            )
+        bound = reduce(
+            partial(b.op, _BOUNDS.get(x.opcode, "")), (self.magnitude(*p) for p in parts)
+        )
+        if x.opcode == "dot":
             depth = math.prod(x.operands[0].shape.dims[n] for n in dot_sides(x)[0].contracting)
-            return b.op("multiply", b.op("multiply", *bounds), b.full(bounds[0].shape, 2 * depth))
-        return reduce(partial(b.op, "multiply"), bounds)
+            return b.op("multiply", bound, b.full(bound.shape, 2 * depth))  # Its sums round.
+        return bound
