@@ -20,6 +20,7 @@ from fuzz.trial import (
     fault_of,
     jax_program,
     rounding_program,
+    sparse_program,
 )
 from insitu.errors import Error
 
@@ -100,6 +101,13 @@ def _options():
         action="store_const",
         const=rounding_program,
         help="floats that round, judged by their error against float64",
+    )
+    parser.add_argument(
+        "--spellings",
+        dest="program",
+        action="store_const",
+        const=sparse_program,
+        help="sparse steps in many spellings, which must also run in place",
     )
     parser.add_argument("--shrink", type=int, metavar="SEED", help="print its program, reduced")
     parser.add_argument("--replay", type=Path, metavar="FILE", help="run this HLO, with --seed")

@@ -207,7 +207,7 @@ def _terms(p, table, depth):
     if choice == 0:
         count = p.rng.choice([2, 9, 20, 200, 200])
         given = p.indices(count), values(count, table.dims[1])
-        return lambda b, names: _scattered(b, table, *(local(b, names, x) for x in given))
+        return lambda b, names: scattered(b, b.full(table, 0), *(local(b, names, x) for x in given))
     if choice in (1, 2):
         height, start = p.rng.choice([1, 2]), p.rng.randrange(2)
         rows, at = values(height, table.dims[1]), p.indices()
@@ -240,7 +240,7 @@ def _terms(p, table, depth):
             return [c.op("add", xs[0], c.index(1)), (Term(c, xs[1]) + term).inst]
 
         given = [local(b, names, x) for x in needed]
-        return Term(b, _while(b, trips, [b.full(table, 0)], given, step)[0])
+        return Term(b, counted_loop(b, trips, [b.full(table, 0)], given, step)[0])
 
     def in_branch(b, names):
         given = b.op("tuple", *(local(b, names, x) for x in needed))
@@ -255,8 +255,8 @@ def _terms(p, table, depth):
     return in_loop if choice == 6 else in_branch
 
 
-def _scattered(b, table, rows, values):
-    scalars = [table.with_dims(())] * 2
+def scattered(b, table, rows, values):
+    scalars = [table.shape.with_dims(())] * 2
     attrs = {
         "update_window_dims": (1,),
         "inserted_window_dims": (0,),
@@ -264,10 +264,10 @@ def _scattered(b, table, rows, values):
         "index_vector_dim": 1,
         "to_apply": build(scalars, lambda c, xs: c.op("add", *xs), "add"),
     }
-    return Term(b, b.op("scatter", b.full(table, 0), rows, values, **attrs))
+    return Term(b, b.op("scatter", table, rows, values, **attrs))
 
 
-def _while(b, trips, state, given, step):
+def counted_loop(b, trips, state, given, step):
     """`step` gets a counter, the state and what is given. It returns the first two."""
 
     def body(c, xs):
@@ -305,7 +305,7 @@ def _recurrence(p, x):
         return [b.op("add", count, b.index(1)), new.inst, kept, (Term(b, total) + term).inst]
 
     state = [p.given(row).inst, p.full(p.shape, 0), p.full(square, 0)]
-    _, kept, total, _ = _while(p, p.dims[0], state, [x.inst], step)
+    _, kept, total, _ = counted_loop(p, p.dims[0], state, [x.inst], step)
     p.results += [total] * p.chance(0.6)
     return Term(p, kept)
 

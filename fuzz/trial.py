@@ -14,6 +14,7 @@ from fuzz.hostile import HostileBackend, fenced, fenced_arena
 from fuzz.judge import judge
 from fuzz.numerical import hard_values, is_numerical, numerical_program
 from fuzz.programs import random_program
+from fuzz.spellings import is_spelling, spelling_arguments, spelling_program
 from insitu.analysis import remaking
 from insitu.analysis.loops import has_bodies
 from insitu.cpu import launch, loops, recorder, sweeps, transposes
@@ -21,8 +22,7 @@ from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
 from insitu.hlo import parse, verify
-from insitu.passes import tiling
-from insitu.passes.in_place import tables
+from insitu.passes import tables, tiling
 from insitu.passes.tiling import masks, sizes
 from insitu.reference import interpret, interpreter
 
@@ -54,6 +54,8 @@ def some_cpu(rng):
 def arguments_for(module, seed):
     """Small integers, some of which are bad indices. Some seeds add an infinity or a NaN."""
     rng = np.random.default_rng(seed)
+    if is_spelling(module):
+        return spelling_arguments(module, rng)
     if is_numerical(module):
         return [
             hard_values(p.name.partition(".")[0], p.shape, rng) for p in module.entry.parameters
@@ -147,6 +149,11 @@ def _largest_bytes(module):
     return max(shape.bytes for shape in shapes if not shape.is_tuple)
 
 
+def sparse_program(seed):
+    """As `exact_program`, but a loop that has to run in place."""
+    return (hlo := spelling_program(seed)), expected_results(hlo, seed)
+
+
 def check_program(hlo, expected, seed, make_backend=some_cpu):
     """Raises if the compiled program is wrong. The seed picks the arguments and the conditions."""
     rng, module = Random(seed), parse(hlo)
@@ -162,8 +169,13 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
         if rng.random() < 1 / 3:
             tile_bytes = max(_largest_bytes(module) // rng.choice([8, 20, 60]), 32)
             patches.enter_context(tiling_at_any_cost(backend.backend, tile_bytes))
-        is_watched = not is_numerical(module) or rng.random() < 0.2  # It is a third of the time.
+        is_light = is_numerical(module) or is_spelling(module)  # Verifying would be a third of it.
+        is_watched = not is_light or rng.random() < 0.2
         executable = Executable(module, backend, _check_pass if is_watched else None)
+    if is_spelling(module):
+        found = [*executable.report.whole_array_work, *executable.report.copies]
+        whole = [x for x in found if x.bytes * 8 > arguments[0].nbytes]
+        _require(whole and f"whole-array work: {whole[0].headline}. {whole[0].reason}")
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
     given = [fenced(argument) for argument in arguments]

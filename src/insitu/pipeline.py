@@ -18,9 +18,9 @@ from insitu.passes.expand.complex_numbers import split_complex
 from insitu.passes.flatten import flatten
 from insitu.passes.fuse import fuse
 from insitu.passes.in_place import keep_updates_in_place, skip_needless_fills
-from insitu.passes.in_place.tables import keep_tables_in_memory
 from insitu.passes.merge_kernels import merge_kernels
 from insitu.passes.simplify import settle_rounding, simplify
+from insitu.passes.tables import keep_tables_in_memory
 from insitu.runtime.arena import lay_out_arena
 from insitu.runtime.lowering import lower
 from insitu.runtime.overlap import overlap_collectives

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from insitu.analysis.cuts import sink_side
+from insitu.analysis.min_cut import sink_side
 
 
 @pytest.mark.parametrize("seed", range(30))

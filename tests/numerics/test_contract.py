@@ -149,7 +149,7 @@ SPARSE_SUMS = {
 
 @pytest.mark.parametrize("name", SPARSE_SUMS)
 def test_terms_meet_each_other_before_a_larger_value(name):
-    w, cells, fn = jnp.full(100_000, 256, jnp.bfloat16), np.zeros(200, np.int32), SPARSE_SUMS[name]
+    w, cells, fn = jnp.full(400_000, 256, jnp.bfloat16), np.zeros(200, np.int32), SPARSE_SUMS[name]
     executable = insitu.compile(hlo_of(fn, w, cells, donate_argnums=0))
     with jax.disable_jit():
         want = fn(w, cells)

@@ -258,16 +258,35 @@ def sweep(x, peak):
 
 
 @pytest.mark.parametrize(
+    ("step", "operation"),
+    [
+        (lambda i, x: (2 * x).at[i].set(0.5), "multiply"),
+        (lambda i, x: jnp.where(jnp.arange(len(x)) > i, x, 0), "select"),
+        (lambda i, x: x.at[i].set(jnp.sort(x)[i]), "sort"),
+        (lambda i, x: x.at[i].set(jnp.roll(x, 1).sum()), "reduce"),
+        (lambda i, x: sweep(x, x[i]), "loop"),
+    ],
+)
+def test_strict_refuses_work_the_size_of_the_state_and_names_it(step, operation):
+    def fn(x):
+        return lax.fori_loop(0, 500, step, x)
+
+    with pytest.raises(insitu.Error, match=f"this {operation}"):
+        insitu.jit(fn, copies="strict")(X)
+    insitu.jit(fn, copies="error")(X)
+
+
+@pytest.mark.parametrize(
     "step",
     [
         lambda i, x: x.at[i].set(x[i - 1] + 1),
-        lambda i, x: (x / jnp.max(x)).at[i].set(0.5),
         lambda i, x: lax.dynamic_update_slice(x, 2 * lax.dynamic_slice(x, [i + 1], [100]), [i]),
-        lambda i, x: sweep(x, x.max()),
+        lambda i, x: jnp.roll(x, 1).at[0].set(x[i]),
     ],
-    ids=["reads an element", "changes everything", "reads a slice", "changes all in turn"],
+    ids=["reads an element", "reads a slice", "is a ring"],
 )
-def test_work_in_proportion_to_the_change_is_not_flagged(step):
+def test_work_the_size_of_a_slice_is_not_flagged(step):
+    insitu.jit(lambda x: lax.fori_loop(0, 500, step, x), copies="strict")(X)
     assert insitu.explain(lambda x: lax.fori_loop(0, 500, step, x), X).whole_array_work == []
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from insitu.hlo import Computation, Instruction
-from insitu.hlo.ops import WITH_BODIES
+from insitu.hlo.ops import FALLBACK, WITH_BODIES
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ def passed_operands(control: Instruction) -> list[Instruction]:
 def result_bodies(control: Instruction) -> Sequence[Computation]:
     """The computations that give its results: all but a loop's condition."""
     return [control.attrs["body"]] if control.opcode == "loop" else control.called
+
+
+def usual_bodies(control: Instruction) -> Sequence[Computation]:
+    """All but a branch that a pass has made for rare inputs."""
+    return control.called[:1] if control.attrs.get("made_for") == FALLBACK else control.called
 
 
 def state_size(loop: Instruction) -> int:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
-_MODES = {"allow": "", "error": "strict"}
+_MODES = {"allow": "", "error": "error", "strict": "strict"}
 ARGUMENT_OPTIONS = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 
 
@@ -52,10 +52,11 @@ _methods: weakref.WeakValueDictionary[tuple[int, int], Function] = weakref.WeakV
 def jit(fn: Function | None = None, /, *, copies: str = "allow", **options: Any) -> Any:
     """As `jax.jit`. With `copies="error"`, a loop that has to copy an array is refused.
 
+    With "strict", so is one whose step does any work the size of a large array that it carries.
     It also takes `rounding` and `collective_matmul`, as `insitu.compile` does.
     """
     if copies not in _MODES:
-        raise Error(f"copies must be 'allow' or 'error', not {copies!r}")
+        raise Error(f"copies must be 'allow', 'error' or 'strict', not {copies!r}")
     if fn is None:
         return functools.partial(jit, copies=copies, **options)
     return Jitted(fn, _MODES[copies], options)

@@ -24,7 +24,7 @@ _TICKETS = "insitu.tickets"
 @dataclass(frozen=True)
 class Mark:
     name: str
-    mode: str = ""  # "strict" to refuse copies in loops, or "timed" to profile
+    mode: str = ""  # "error" or "strict", as `copies` says, or "timed" to profile
     options: Options = DEFAULTS
     positional: tuple[str, ...] = ()  # the names of the function's parameters
 

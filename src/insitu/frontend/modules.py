@@ -44,8 +44,8 @@ def compile_module(
     executable = compile_source(source, backend, None, options_for(module, mark.options), arguments)
     if callbacks:
         executable.host.callbacks = callbacks
-    if mark.mode == "strict":
-        cached([executable.key, mark.mode], partial(_refuse_copies, executable))
+    if mark.mode in ("error", "strict"):
+        cached([executable.key, mark.mode], partial(_refuse_copies, executable, mark.mode))
     return executable
 
 
@@ -54,10 +54,10 @@ def nameless_text(module: Any) -> str:
     return _NAMES.sub("", module.operation.get_asm(enable_debug_info=False))
 
 
-def _refuse_copies(executable: Executable) -> None:
-    from insitu.report import refuse_loop_copies
+def _refuse_copies(executable: Executable, copies: str) -> None:
+    from insitu.report import refuse
 
-    refuse_loop_copies(executable.report)
+    refuse(executable.report, copies)
 
 
 def _source(module: Any, text: str) -> Source:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from insitu.hlo.ir import Instruction
 from insitu.hlo.shape import Dims, DType, row_major_strides
 
 Bounds = tuple[int, int]
+_NONE: frozenset[Any] = frozenset()
 UNBOUNDED: Bounds = -(2**256), 2**256
 
 
@@ -24,16 +26,24 @@ class Expr:
 
     def __init__(self, build: Callable[..., Expr], args: tuple[Any, ...], bounds: Bounds) -> None:
         self.build, self.args, (self.low, self.high) = build, args, bounds
-        parts = list(args[1]) if build is linear else [x for x in args if isinstance(x, Expr)]
-        key = (args[0], frozenset(args[1].items())) if build is linear else args
-        self._key: Hashable = build, frozenset(args) if build is both else key
+        self.variables: frozenset[Expr] = _NONE
+        self.arrays: frozenset[Instruction] = frozenset(args[:1]) if build is load else _NONE
+        self.size = 1
+        if build is linear:
+            self._key: Hashable = args[0], frozenset(args[1].items())
+        else:
+            self._key = build, frozenset(args) if build is both else args
         self._hash = hash(self._key)
-        self.size: int = 1 + sum(x.size for x in parts)
-        self.variables: frozenset[Expr] = frozenset([self] if build is variable else ())
-        self.arrays: frozenset[Instruction] = frozenset(args[:1] if build is load else ())
-        for part in parts:
-            self.variables |= part.variables
-            self.arrays |= part.arrays
+        for part in self.parts:
+            self.size += part.size
+            self.variables = self.variables | part.variables if self.variables else part.variables
+            self.arrays = self.arrays | part.arrays if self.arrays else part.arrays
+        if build is variable:
+            self.variables = frozenset([self])
+
+    @property
+    def parts(self) -> Iterable[Expr]:
+        return self.args[1] if self.build is linear else [x for x in self.args if type(x) is Expr]
 
     def __hash__(self) -> int:
         return self._hash
@@ -62,16 +72,22 @@ class Expr:
         return self.high - self.low + 1
 
     def __add__(self, other: Expr | int) -> Expr:
-        return weighted([(self, 1), (other, 1)])
+        if isinstance(other, Expr):
+            return weighted([(self, 1), (other, 1)]) if other.terms else self + other.offset
+        if not other or (self.offset == -other and self.terms):
+            return linear(0, self.terms) if other else self
+        return Expr(
+            linear, (self.offset + other, self.terms), (self.low + other, self.high + other)
+        )
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return weighted([(self, 1), (other, -1)])
+        return self + -other if isinstance(other, int) else weighted([(self, 1), (other, -1)])
 
     def __rsub__(self, other: int) -> Expr:
         return weighted([(self, -1)], other)
 
     def __mul__(self, factor: int) -> Expr:
-        return weighted([(self, factor)])
+        return self if factor == 1 else weighted([(self, factor)])
 
     def __neg__(self) -> Expr:
         return self * -1
@@ -109,8 +125,10 @@ def weighted(pairs: Iterable[tuple[Expr | int, int]], offset: int = 0) -> Expr:
 def linear(offset: int, terms: Mapping[Expr, int]) -> Expr:
     if not offset and list(terms.values()) == [1]:
         return next(iter(terms))
-    low = offset + sum(k * (x.low if k > 0 else x.high) for x, k in terms.items())
-    high = offset + sum(k * (x.high if k > 0 else x.low) for x, k in terms.items())
+    low = high = offset
+    for x, k in terms.items():
+        low += k * (x.low if k > 0 else x.high)
+        high += k * (x.high if k > 0 else x.low)
     for x, k in terms.items():
         if x.build is quotient and k % x.args[1] == 0 and terms.keys() & x.args[0].terms.keys():
             # A remainder, which is small however large its two parts are.
@@ -120,6 +138,7 @@ def linear(offset: int, terms: Mapping[Expr, int]) -> Expr:
     return Expr(linear, (low, {}) if low == high else (offset, terms), (low, high))
 
 
+@lru_cache(maxsize=1024)
 def number(value: int) -> Expr:
     return linear(value, {})
 
@@ -164,17 +183,20 @@ def is_indexed(x: Expr) -> bool:
     """Whether it depends on a variable other than through the elements of arrays."""
     if x.build in (variable, load) or not x.variables:
         return x.build is variable
-    parts = x.terms if x.build is linear else x.args
-    return any(isinstance(part, Expr) and is_indexed(part) for part in parts)
+    return any(map(is_indexed, x.parts))
+
+
+def indexing_variables(x: Expr) -> frozenset[Expr]:
+    """Those on which it depends in that way."""
+    if x.build in (variable, load) or not x.variables:
+        return x.variables if x.build is variable else _NONE
+    return _NONE.union(*map(indexing_variables, x.parts))
 
 
 def loads_in(x: Expr) -> list[Expr]:
     if x.build is load or not x.arrays:
         return [x] * bool(x.arrays)
-    parts = x.terms if x.build is linear else x.args
-    return list(
-        dict.fromkeys(y for part in parts if isinstance(part, Expr) for y in loads_in(part))
-    )
+    return list(dict.fromkeys(y for part in x.parts for y in loads_in(part)))
 
 
 def _unwrapped(x: Expr, period: int) -> Expr:
@@ -204,7 +226,7 @@ def _as_choice(atom: Expr) -> Expr:
 
 
 def holds(x: Expr) -> Expr:
-    """Whether x >= 0. A choice that depends on an index is spelled out, so it can be solved."""
+    """Whether x >= 0. A choice that depends on an index is spelled out, to be solved."""
     if x.low >= 0 or x.high < 0:
         return number(int(x.low >= 0))
     for atom, k in x.terms.items():
@@ -217,8 +239,9 @@ def holds(x: Expr) -> Expr:
             return either(first, second) if k > 0 else both(first, second)
     if len(x.terms) == 1 and is_predicate(atom := next(iter(x.terms))):
         return atom if x.terms[atom] > 0 else ~atom
-    common = math.gcd(*x.terms.values())
-    x = linear(x.offset // common, {atom: k // common for atom, k in x.terms.items()})
+    for step in sorted({abs(k) for k in x.terms.values()} - {1}, reverse=True):
+        if (coarse := x // step).terms.keys() <= x.terms.keys():  # The finer terms cannot tip it.
+            return holds(coarse)
     return Expr(holds, (x,), (0, 1))
 
 
@@ -231,24 +254,22 @@ def within(x: Expr, low: int, high: int) -> Expr:
 
 
 def both(*tests: Expr) -> Expr:
-    kept: dict[Expr, Expr] = {}  # Of the bounds on one sum, only the tightest.
+    others: dict[Expr, None] = {}
+    bounds: dict[Hashable, Expr] = {}  # Of those on one sum, only the tightest.
     for test in (x for each in tests for x in (each.args if each.build is both else [each])):
-        key = test.args[0] - test.args[0].offset if test.build is holds else test
-        if test.number is None and (
-            key not in kept or test.args[0].offset < kept[key].args[0].offset
-            if test.build is holds
-            else True
-        ):
-            kept[key] = test
-        elif test.number == 0:
-            return test
-    for key, test in kept.items():
-        other = kept.get(-key) if test.build is holds else None
-        if ~test in kept or (
-            other and other.build is holds and (test.args[0] + other.args[0]).high < 0
-        ):
+        if test.number == 0 or (test.build is linear and ~test in others):
             return number(0)
-    found = tuple(kept.values())
+        if test.build is holds:
+            margin = test.args[0]
+            mirror = bounds.get(frozenset((x, -k) for x, k in margin.terms.items()))
+            if mirror and mirror.args[0].offset + margin.offset < 0:
+                return number(0)
+            key = frozenset(margin.terms.items())
+            if margin.offset < bounds.setdefault(key, test).args[0].offset:
+                bounds[key] = test
+        elif test.number is None:
+            others[test] = None
+    found = (*bounds.values(), *others)
     return Expr(both, found, (0, 1)) if len(found) > 1 else found[0] if found else number(1)
 
 
@@ -278,7 +299,9 @@ def substituted(x: Expr, values: Mapping[Expr, Expr]) -> Expr:
         if is_plain and x.variables.isdisjoint(values):
             return x
         if x not in known:
-            if x.build is linear:
+            if x.offset == 1 and len(x.terms) == 1 and (other := 1 - x).build in (both, load):
+                known[x] = ~visit(other)
+            elif x.build is linear:
                 known[x] = weighted(((visit(atom), k) for atom, k in x.terms.items()), x.offset)
             else:
                 known[x] = x.build(*(visit(a) if isinstance(a, Expr) else a for a in x.args))
@@ -287,7 +310,8 @@ def substituted(x: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return visit(x)
 
 
-def any_index(dims: Dims, name: Hashable = "axis") -> Index:
+@lru_cache(maxsize=1024)
+def any_index(dims: Dims, name: str = "axis") -> Index:
     """A variable for each axis."""
     return tuple(variable((name, axis), 0, size - 1) for axis, size in enumerate(dims))
 

@@ -52,11 +52,17 @@ class Builder:
     def inline(self, computation: Computation, arguments: Values) -> Instruction:
         """Add a computation's instructions, and return its result. Loops get their own bodies."""
         values = dict(zip(computation.parameters, arguments, strict=True))
-        for inst in computation.instructions:
+        self.clone_all(computation.instructions, values)
+        return values[computation.root]
+
+    def clone_all(
+        self, code: Iterable[Instruction], values: dict[Instruction, Instruction]
+    ) -> None:
+        """Add to `values` a copy of each instruction that has none there."""
+        for inst in code:
             if inst not in values:
                 operands = [values[operand] for operand in inst.operands]
                 values[inst] = self.clone(with_own_bodies(inst), operands)
-        return values[computation.root]
 
     def parameter(self, shape: Shape, name: str = "parameter") -> Instruction:
         attrs = {"number": len(self.parameters)}

@@ -42,6 +42,11 @@ Integers = Callable[[Instruction, Index], Expr]  # gives an element of an array 
 IndexRule = Callable[[Instruction, Index, Integers], list[Read]]
 
 
+def name_of(inst: Instruction) -> str:
+    """For the variables that it sums over."""
+    return f"terms of {inst.name} {id(inst)}"
+
+
 def in_step(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     return [Read(n, index if x.shape.rank else ()) for n, x in enumerate(inst.operands)]
 
@@ -51,7 +56,7 @@ def broadcast(inst: Instruction, index: Index, _: Integers) -> list[Read]:
 
 
 def reshape(inst: Instruction, index: Index, _: Integers) -> list[Read]:
-    """Each run of axes is merged and split apart from the others, which keeps indices simple."""
+    """Each run of axes is merged and split on its own, which keeps the indices simple."""
     new, old, at = inst.shape.dims, inst.operands[0].shape.dims, list[Expr]()
     first = 0
     for stop in range(len(new) + 1):
@@ -134,12 +139,15 @@ def gather(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
 def scatter(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
     """Of one array. Each read of the updates is combined with the element so far."""
     w, dims, given = windows_of(inst), inst.shape.dims, inst.operands[2].shape.dims
-    box, sizes = list(any_index(tuple(given[a] for a in w.batch_axes), inst)), w.sizes(given)
+    box, sizes = (
+        list(any_index(tuple(given[a] for a in w.batch_axes), name_of(inst))),
+        w.sizes(given),
+    )
     for axis, along in zip(w.operand_batching, w.indices_batching, strict=True):
         box[w.indices_axes.index(along)] = index[axis]
-    tests = []
+    tests, own = [], {x for x in box if x not in index and x.variables}
     for axis, start in enumerate(_starts(inst, w, box, integers)):
-        listed = [x for x in start.terms if x in box and x.args[0][:1] == (inst,)]
+        listed = [x for x in start.terms if x in own and x in box]
         if (
             sizes[axis] == 1 and len(start.terms) == len(listed) == 1
         ):  # Evenly spaced, as in x[::2].
@@ -152,7 +160,7 @@ def scatter(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
     tests += (
         within(x, 0, n - size) for x, n, size in zip(starts, dims, sizes, strict=True) if size > 1
     )
-    over = tuple(x for x in box if x.variables == {x} and x.args[0][:1] == (inst,))
+    over = tuple(x for x in box if x in own)
     when = both(inside(offsets, sizes), *tests)
     return [Read(2, tuple(at[axis] for axis in range(len(given))), when, over), Read(0, index)]
 
@@ -160,14 +168,16 @@ def scatter(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
 def reduce(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     """Of one array."""
     dims, axes = inst.operands[0].shape.dims, inst.attrs["dimensions"]
-    over = any_index(tuple(dims[axis] for axis in axes), inst)
+    over = any_index(tuple(dims[axis] for axis in axes), name_of(inst))
     at = dict(zip((*other_axes(len(dims), axes), *axes), (*index, *over), strict=True))
     return [Read(0, tuple(at[axis] for axis in range(len(dims))), ALWAYS, over)]
 
 
 def dot(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     sides, reads = dot_sides(inst), []
-    over = any_index(tuple(inst.operands[0].shape.dims[a] for a in sides[0].contracting), inst)
+    over = any_index(
+        tuple(inst.operands[0].shape.dims[a] for a in sides[0].contracting), name_of(inst)
+    )
     batch, rest = index[: len(sides[0].batch)], index[len(sides[0].batch) :]
     for n, side in enumerate(sides):
         own, rest = rest[: len(side.free)], rest[len(side.free) :]

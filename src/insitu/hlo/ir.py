@@ -165,10 +165,13 @@ def in_order(
 ) -> list[Instruction]:
     """Those that are wanted, in turn, each after any that it needs and that have not come yet."""
     order: dict[Instruction, None] = {}
+    waiting = set[Instruction]()
     for top in wanted:
         stack = [top]
         while stack:
             if missing := [x for x in needs(stack[-1]) if x not in order]:
+                assert stack[-1] not in waiting, f"{stack[-1]} needs itself"
+                waiting.add(stack[-1])
                 stack += reversed(missing)
             else:
                 order[stack.pop()] = None

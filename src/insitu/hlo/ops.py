@@ -337,6 +337,9 @@ TAKE_DECLARED_SHAPE = frozenset(
 # addition has it too, and the order of the terms decides.
 CONTRACTION, IN_A_FOLD = "contraction", 0
 
+# What a pass's own `case` is `made_for`: one side of a select, or a second branch for rare inputs.
+CHOICE, FALLBACK = "choice", "fallback"
+
 PRODUCTS = ("dot", "convolution")
 READS = ("slice", "dynamic-slice", "gather")  # touch only a part of their first operand
 UPDATES = tuple(opcode for opcode, op in OPS.items() if op.kind is Kind.UPDATE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from insitu.hlo.algebra import Expr, Index, any_index, both, holds, inside
-from insitu.hlo.index_rules import ALWAYS, Integers, Read
+from insitu.hlo.index_rules import ALWAYS, Integers, Read, name_of
 from insitu.hlo.ir import Instruction
 
 _GROUPED = "feature", "batch"
@@ -16,7 +16,7 @@ def _under_window(
 ) -> tuple[Index, Index, Expr]:
     """A place in the window, the operand's element there, and whether that is not padding."""
     window = inst.attrs["window"]
-    taps = any_index(tuple(w.size for w in window), inst)
+    taps = any_index(tuple(w.size for w in window), name_of(inst))
     spans = zip(index, taps, window, strict=True)
     spread = [(x * w.stride + k * w.window_dilation - w.low, w.base_dilation) for x, k, w in spans]
     at, on_grid = tuple(x // step for x, step in spread), (holds(-(x % n)) for x, n in spread)
@@ -34,7 +34,7 @@ def convolution(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     batch, feature, *place = (index[axis] for axis in labels.out)
     taps, at, when = _under_window(inst, place, [image[axis] for axis in labels.lhs[2:]])
     features, depth = (kernel[axis] for axis in labels.rhs[:2])
-    (channel,) = any_index((depth,), (inst, "channel"))
+    (channel,) = any_index((depth,), f"channel {name_of(inst)}")
     group, part = (feature // (features // inst.attrs[f"{x}_group_count"]) for x in _GROUPED)
     left = batch + part * inst.shape.dims[labels.out[0]], channel + group * depth, *at
     turns = zip(taps, inst.attrs["window"], strict=True)
@@ -48,6 +48,6 @@ def convolution(inst: Instruction, index: Index, _: Integers) -> list[Read]:
 def whole_rows(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     """Any element of its row may matter, as in a sort."""
     (axis,) = inst.attrs.get("dimensions", [len(index) - 1])
-    over = any_index((inst.operands[0].shape.dims[axis],), inst)
+    over = any_index((inst.operands[0].shape.dims[axis],), name_of(inst))
     at = (*index[:axis], *over, *index[axis + 1 :])
     return [Read(n, at, ALWAYS, over) for n, x in enumerate(inst.operands) if x.shape.rank]

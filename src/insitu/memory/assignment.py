@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from insitu.analysis.aliasing import AliasAnalysis, Position, Value
-from insitu.analysis.claims import inherited_operands
+from insitu.analysis.clobbers import inherited_operands
 from insitu.analysis.loops import has_bodies, passed_operands
 from insitu.analysis.registers import is_small
 from insitu.hlo import Computation, Instruction, Module

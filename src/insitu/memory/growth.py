@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from insitu.analysis.aliasing import Value
-from insitu.analysis.claims import first_definition, inherited_operands, large_operands
+from insitu.analysis.clobbers import first_definition, inherited_operands, large_operands
 from insitu.analysis.registers import is_small, is_view
 from insitu.hlo import Computation, Instruction, Kind, kind_of
 

@@ -19,7 +19,7 @@ from itertools import count, pairwise
 
 from insitu.analysis.access import can_share_buffer
 from insitu.analysis.aliasing import AliasAnalysis, Position, Value
-from insitu.analysis.claims import claimed_operands, first_definition, large_operands
+from insitu.analysis.clobbers import claimed_operands, first_definition, large_operands
 from insitu.analysis.loops import state_size
 from insitu.analysis.registers import is_small, runs_in_registers
 from insitu.hlo import Computation, Instruction, Module

@@ -21,7 +21,7 @@ from insitu.analysis.access import (
     window_of,
 )
 from insitu.analysis.aliasing import AliasAnalysis, Value
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.analysis.remaking import is_better_remade

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from insitu.analysis.access import common_dims, is_uniform, reads_in_step, row_length, visited_dims
 from insitu.analysis.aliasing import AliasAnalysis, Value
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.registers import is_small, is_view, runs_in_registers
 from insitu.hlo import Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.ir import in_order

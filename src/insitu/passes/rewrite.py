@@ -19,7 +19,7 @@ from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
 from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import Builder, Computation, Instruction, Module
-from insitu.hlo.ops import FILLS, WITH_BODIES, has_effect
+from insitu.hlo.ops import FILLS, READS, UPDATES, WITH_BODIES, has_effect
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.dead_code import remove_dead_code
 
@@ -191,7 +191,7 @@ class Rewriter(Builder):
             ]
         )
         shape = tuple_shape(results[n].shape for n in varying)
-        attrs = {"branch_computations": tuple(branches)}
+        attrs = inst.attrs | {"branch_computations": tuple(branches)}
         case = Instruction("case", shape, [selector, *outside], attrs, inst.name, inst.origin)
         return self.with_results(results, varying, case)
 
@@ -250,7 +250,9 @@ def _close(
     bodies: Sequence[tuple[Rewriter, Instruction, str]],
 ) -> tuple[list[Instruction], list[Computation]]:
     """Finish the bodies of one instruction. Also returns the outer values that they now take."""
-    needs = [_outer_needs(b, root) for b, root, _ in bodies]
+    results = (x for b, root, _ in bodies if not b.is_loop for x in root.operands)
+    changed = set(map(_before_updates, results))
+    needs = [_outer_needs(b, root, changed) for b, root, _ in bodies]
     outside = list({value: None for _, taken, _ in needs for value in taken})
     finished = []
     for (b, root, name), (own, _, remade) in zip(bodies, needs, strict=True):
@@ -270,8 +272,14 @@ def _close(
     return outside, finished
 
 
+def _before_updates(x: Instruction) -> Instruction:
+    while x.opcode in ("reshape", *UPDATES):
+        x = x.operands[0]
+    return x
+
+
 def _outer_needs(
-    b: Rewriter, root: Instruction
+    b: Rewriter, root: Instruction, changed: set[Instruction]
 ) -> tuple[list[Instruction], list[Instruction], list[Instruction]]:
     """A body's live instructions, the outer values that it takes, and those that it remakes."""
     home = b.context.home
@@ -287,7 +295,8 @@ def _outer_needs(
     def need(value: Instruction, depth: int = 0) -> None:
         if value in taken or value in remade:
             return
-        if _is_remade(value) and depth < MAX_RULE_DEPTH:
+        is_version = value in changed and value.opcode in READS  # A branch needs it to itself.
+        if _is_remade(value) and not is_version and depth < MAX_RULE_DEPTH:
             for operand in value.operands:
                 need(operand, depth + 1)
             remade[value] = None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from insitu.errors import Error
 from insitu.report import page
 from insitu.report.copies import find_copies, settled_bytes
-from insitu.report.facts import Argument, Block, Copy, Layout, Work, counted
+from insitu.report.facts import Argument, Block, Copy, Finding, Layout, Work, counted
 from insitu.report.layout import layout_of
 from insitu.report.work import find_whole_array_work
 from insitu.runtime.program import Program
@@ -40,7 +41,7 @@ class Report:
         return text
 
     def __str__(self) -> str:
-        parts = [self.summary, *map(str, [*self.copies, *self.whole_array_work])]
+        parts = [self.summary, *_grouped([*self.copies, *self.whole_array_work])]
         if self.layout.arena_bytes >= NOTABLE_BYTES:
             parts.append(_account_of(self.layout.peak))
         return "\n\n".join(parts)
@@ -77,7 +78,16 @@ def report_on(program: Program, stack_bytes: int, arguments: Sequence[Argument] 
     )
 
 
-def refuse_loop_copies(report: Report) -> None:
-    """What `copies="error"` does."""
+def refuse(report: Report, copies: str) -> None:
+    """What `copies="error"` and `copies="strict"` do."""
     if in_loops := [copy for copy in report.copies if copy.in_loop]:
-        raise Error("\n\n".join(["a loop has to copy an array", *map(str, in_loops)]))
+        raise Error("\n\n".join(["a loop has to copy an array", *_grouped(in_loops)]))
+    if copies == "strict" and (work := report.whole_array_work):
+        message = "a loop's step does work the size of an array that it carries"
+        raise Error("\n\n".join([message, *_grouped(work)]))
+
+
+def _grouped(findings: Sequence[Finding]) -> list[str]:
+    """Those that read the same are told once."""
+    counts = Counter(map(str, findings))
+    return [text + f"\n  There are {n} like this." * (n > 1) for text, n in counts.items()]

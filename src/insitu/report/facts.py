@@ -109,9 +109,9 @@ class Copy(Finding):
 
 @dataclass(frozen=True)
 class Work(Finding):
-    """A pass over a whole array, in a loop that changes only a slice of it."""
+    """Work in one step of a loop that is the size of an array which the loop carries."""
 
-    updated: Line
+    updated: Line  # where a slice of it is, or else the loop
     visited: Line
 
     @property
@@ -120,7 +120,7 @@ class Work(Finding):
 
     @property
     def lines(self) -> list[Line]:
-        return [self.updated, self.visited]
+        return [self.visited, self.updated]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.analysis.registers import is_view
 from insitu.hlo import Computation, Instruction, Module

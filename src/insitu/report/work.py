@@ -1,154 +1,162 @@
-"""Finds passes over a whole array in a loop that changes only a slice of it."""
+"""Finds the work in a loop's step that is the size of a large array which the loop carries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 
-from insitu.analysis.registers import is_small, written_parts
-from insitu.hlo import Instruction, Kind, kind_of
-from insitu.hlo.ops import READS, overwritten_operands
-from insitu.memory.buffers import Buffer
-from insitu.passes.in_place.editor import FALLBACK
+from insitu.analysis.access import outputs_of
+from insitu.analysis.loops import has_bodies, state_size, trip_count, usual_bodies
+from insitu.analysis.registers import is_small, is_view, written_parts
+from insitu.analysis.stacks import stacked_outputs
+from insitu.analysis.subsets import FRACTION
+from insitu.hlo import Computation, Instruction, Kind, Shape, kind_of
+from insitu.hlo.ops import READS
 from insitu.report.facts import Work
-from insitu.report.places import Nesting, frequency_in, line_of, nested
+from insitu.report.places import Nesting, frequency_in, line_of
 from insitu.runtime.program import Program
-from insitu.runtime.thunks import (
-    ConditionalThunk,
-    FillThunk,
-    KernelThunk,
-    OperationThunk,
-    RegionThunk,
-    Thunk,
-    WhileThunk,
-    walk,
-)
 
-SLICE_FRACTION = 8  # A part counts as a slice if the array is this many times larger.
-_ADVICE = {
-    "read": "keep the result up to date from the slice that changes, or read only that slice",
-    "filled": "update the array that the loop carries, not a fresh one",
-    "moved": "leave the elements where they are, and change the index, as a ring buffer does",
+MIN_ELEMENTS = 512  # of an array that counts as large
+_MOVES = (Kind.STRUCTURE, Kind.MOVEMENT, Kind.LOOKUP, Kind.UPDATE)
+# What is done to all of the array, why no less would do, and what the user can do about it.
+_WAYS = {
+    "read": (
+        "this {} needs every element",
+        "keep its result up to date from the slice that changes, or read only that slice",
+    ),
+    "filled": (
+        "this {} makes a fresh array of that size, of which more than a few elements are used",
+        "update the array that the loop carries, not a fresh one",
+    ),
+    "moved": (
+        "this {} makes its elements change places, and something uses all of them where they land",
+        "leave the elements where they are, and change the index, as a ring buffer does",
+    ),
+    "masked": (
+        "nothing shows that the mask of this {} picks only a few places",
+        "compare an integer arange with the index, or write x.at[index].set(...)",
+    ),
+    "computed": (
+        "nothing shows that this {} leaves all but a few elements as they are",
+        "apply it only to the slice that changes, if the others keep their values",
+    ),
+    "updated": (
+        "this loop's steps together write that many elements",
+        "update fewer elements in each step of the outer loop",
+    ),
 }
 
 
 def find_whole_array_work(program: Program) -> list[Work]:
-    found: dict[tuple[Thunk, Buffer], Work] = {}
-    for thunk, around in nested(program.thunks):
-        if isinstance(thunk, WhileThunk):
-            inside = list(_usual([*thunk.condition, *thunk.body], (*around, thunk.instruction)))
-            found.update(_in_loop(thunk, inside))
-    distinct = dict.fromkeys(found.values())
-    return sorted(distinct, key=lambda work: -work.bytes)
+    found: dict[Instruction, Work] = {}
+    for loop, around in _steps(program.module.entry, ()):
+        for array in _carried(loop) if loop.opcode == "loop" else ():
+            for body in loop.called:
+                for inst, inside in _steps(body, (*around, loop)):
+                    if inst not in found and (visit := _whole_visit(inst, array)):
+                        found[inst] = _work(loop, array, inside, *visit)
+    return sorted(dict.fromkeys(found.values()), key=lambda work: -work.bytes)
 
 
-def _usual(thunks: Sequence[Thunk], around: Nesting) -> Iterator[tuple[Thunk, Nesting]]:
-    """The thunks at any depth, but for those in branches that only unusual inputs take."""
-    unusual: set[Thunk] = set()
-    for thunk, inside in nested(thunks, around):
-        if isinstance(thunk, ConditionalThunk):
-            for callee, branch in zip(thunk.instruction.called, thunk.branches, strict=True):
-                unusual.update(walk(branch) if callee.name == FALLBACK else ())
-        if thunk not in unusual:
-            yield thunk, inside
+def _steps(computation: Computation, around: Nesting) -> Iterator[tuple[Instruction, Nesting]]:
+    """At any depth, but for those in branches that only unusual inputs take."""
+    for inst in computation.instructions:
+        yield inst, around
+        for body in usual_bodies(inst) if has_bodies(inst) else ():
+            yield from _steps(body, (*around, inst))
 
 
-def _in_loop(
-    loop: WhileThunk, inside: Sequence[tuple[Thunk, Nesting]]
-) -> dict[tuple[Thunk, Buffer], Work]:
-    """An inner loop's updates do not count: together they may change all of an array."""
-    innermost = {t: [x for x in around if x.opcode == "loop"][-1] for t, around in inside}
-    own = (thunk for thunk, around in innermost.items() if around is loop.instruction)
-    updates = {buffer: inst for thunk in own for buffer, inst in _slice_updates(thunk)}
-    moves = {thunk: move for thunk, _ in inside if (move := _move_of(thunk, loop.state))}
-    for thunk, _ in inside:
-        for buffer in _rewritten(thunk) if thunk not in moves else ():
-            updates.pop(buffer, None)
-    found = {}
-    for thunk, around in inside:
-        way = "moved" if thunk in moves else "filled" if isinstance(thunk, FillThunk) else "read"
-        for buffer, inst in [moves[thunk]] if thunk in moves else _whole_visits(thunk):
-            if buffer in updates:
-                found[thunk, buffer] = _work(updates[buffer], inst, around, way)
-    return found
+def _carried(loop: Instruction) -> list[Shape]:
+    """A scan's outputs do not count: each row is written once."""
+    outputs = {output.index for output in stacked_outputs(loop)}
+    state = (x.shape for n, x in enumerate(loop.operands[: state_size(loop)]) if n not in outputs)
+    return sorted({x for x in state if x.size >= MIN_ELEMENTS}, key=lambda x: (-x.bytes, str(x)))
 
 
-def _move_of(thunk: Thunk, state: list[Buffer]) -> tuple[Buffer, Instruction] | None:
-    """The result of a kernel that only rearranges an array that the loop carries."""
-    if not isinstance(thunk, KernelThunk) or len(thunk.results) > 1:
+def _visited(inst: Instruction) -> list[tuple[Shape, int]]:
+    """The arrays that an operation makes or reads, each with how many of its elements."""
+    if kind_of(inst) is Kind.UPDATE:
+        return [(inst.operands[0].shape, written_parts(inst)[0].shape.size)]
+    if inst.opcode in READS:
+        return [(inst.operands[0].shape, inst.shape.size)]
+    shapes = [leaf for x in (inst, *inst.operands) for _, leaf in x.shape.leaves()]
+    return [(shape, shape.size) for shape in shapes]
+
+
+def _is_whole(shape: Shape, count: int, array: Shape) -> bool:
+    """Much of an array of that size, or of one with an element for each of its many rows."""
+    rows = max(array.dims)
+    is_tall = rows * rows > FRACTION * array.size and rows in shape.dims
+    return FRACTION * count >= (array.size if shape.size == array.size else math.inf) or (
+        is_tall and count >= rows
+    )
+
+
+def _whole_visit(inst: Instruction, array: Shape) -> tuple[Instruction, str] | None:
+    """The operation to blame, and its way."""
+    if inst.opcode == "loop":
+        updates = (
+            x
+            for x, around in _steps(inst.attrs["body"], ())
+            for x in _updates_in(x)
+            if all(y.opcode == "case" for y in around)
+        )
+        written = sum(
+            count for x in updates for shape, count in _visited(x) if shape.size == array.size
+        )
+        is_long = written * (trip_count(inst) or 0) >= array.size > FRACTION * written
+        return (inst, "updated") if is_long else None
+    if kind_of(inst) is Kind.STRUCTURE or has_bodies(inst) or is_view(inst):
         return None
-    body, (result,) = thunk.instruction.called[0], thunk.results
-    kinds = {kind_of(inst) for inst in body.instructions if inst.opcode != "bitcast-convert"}
-    is_carried = any(x in state and 2 * x.size > result.size for x in thunk.operands)
-    return (result, body.root) if is_carried and kinds <= {Kind.STRUCTURE, Kind.MOVEMENT} else None
+    steps = _made_whole(inst.called[0]) if inst.opcode == "fusion" else [inst]
+    whole = [x for x in steps if any(_is_whole(*each, array) for each in _visited(x))]
+    if not whole or inst.opcode == "copy":
+        return None
+    for x in whole:
+        if kind_of(x) in (Kind.REDUCTION, Kind.WHOLE):
+            return x, "read"
+    computing = [x for x in whole if kind_of(x) not in _MOVES and x.opcode != "bitcast-convert"]
+    if inst.opcode == "fusion" and all(is_small(x.shape) for x in inst.operands):
+        return whole[-1], "filled"
+    sized = [x for x in computing if x.shape.dtype is array.dtype] or computing
+    return (
+        (sized[0], "masked" if sized[0].opcode == "select" else "computed")
+        if sized
+        else (whole[-1], "moved")
+    )
 
 
-def _work(update: Instruction, visitor: Instruction, around: Nesting, way: str) -> Work:
-    array, part = update.operands[0].shape, written_parts(update)[0].shape
-    visited = line_of(visitor, f"all of it {way}")
+def _updates_in(inst: Instruction) -> list[Instruction]:
+    outputs = outputs_of(inst.called[0].root) if inst.opcode == "fusion" else [inst]
+    return [x for x in outputs if kind_of(x) is Kind.UPDATE]
+
+
+def _made_whole(kernel: Computation) -> list[Instruction]:
+    """Its operations, but for those of which it computes only the few elements that it reads."""
+    needed = {kernel.root}
+    for inst in reversed(kernel.instructions):
+        if inst in needed:
+            is_part = (
+                inst.opcode in READS and FRACTION * inst.shape.size < inst.operands[0].shape.size
+            )
+            needed.update(inst.operands[is_part:])
+    steps = (x for x in kernel.instructions if x in needed and x.opcode != "reshape")
+    return [x for x in steps if kind_of(x) is not Kind.STRUCTURE]
+
+
+def _work(loop: Instruction, array: Shape, around: Nesting, inst: Instruction, way: str) -> Work:
+    reason, advice = _WAYS[way]
+    visited, reason = line_of(inst, f"all of it {way}"), reason.format(inst.opcode)
+    steps = (y for x, _ in _steps(loop.attrs["body"], ()) for y in _updates_in(x))
+    update = next((x for x in steps if x.shape == array and x is not inst), None)
+    updated = line_of(update, "a slice updated") if update else line_of(loop, "carried by the loop")
     return Work(
         array.bytes,
         str(array),
         frequency_in(around),
-        f"the loop changes only {part.size:,} of its {array.size:,} elements at a time,"
-        " but this work is the size of the array",
-        _ADVICE[way],
+        reason,
+        advice,
         visited.source,
-        line_of(update, "a slice updated"),
+        updated,
         visited,
     )
-
-
-def _is_slice_update(inst: Instruction) -> bool:
-    if kind_of(inst) is not Kind.UPDATE or is_small(inst.shape):
-        return False
-    return written_parts(inst)[0].shape.size * SLICE_FRACTION <= inst.operands[0].shape.size
-
-
-def _outputs(thunk: OperationThunk) -> list[tuple[Buffer, Instruction]]:
-    inst = thunk.instruction
-    root = inst.called[0].root if inst.opcode == "fusion" else inst
-    makers = root.operands if root.opcode == "tuple" else [root] * len(thunk.results)
-    return list(zip(thunk.results, makers, strict=True))
-
-
-def _slice_updates(thunk: Thunk) -> Iterator[tuple[Buffer, Instruction]]:
-    if isinstance(thunk, OperationThunk):
-        yield from ((buffer, inst) for buffer, inst in _outputs(thunk) if _is_slice_update(inst))
-    elif isinstance(thunk, RegionThunk):
-        pending = list(thunk.instructions)
-        while pending:
-            inst = pending.pop()
-            if inst.opcode == "case":
-                pending += [inner for branch in inst.called for inner in branch.instructions]
-            elif _is_slice_update(inst) and inst.operands[0] in thunk.arrays:
-                yield thunk.arrays[inst.operands[0]], inst
-
-
-def _rewritten(thunk: Thunk) -> list[Buffer]:
-    """The buffers that a thunk computes afresh, or updates in more than a slice."""
-    if not isinstance(thunk, OperationThunk):
-        return []
-    return [buffer for buffer, inst in _outputs(thunk) if not _is_slice_update(inst)]
-
-
-def _whole_visits(thunk: Thunk) -> Iterator[tuple[Buffer, Instruction]]:
-    if isinstance(thunk, FillThunk):
-        yield thunk.target, thunk.instruction
-    elif isinstance(thunk, OperationThunk) and thunk.instruction.opcode == "fusion":
-        body = thunk.instruction.called[0]
-        users = body.users()
-        for buffer, parameter in zip(thunk.operands, body.parameters, strict=True):
-            pending = [parameter]
-            while pending:
-                array = pending.pop()
-                pending += [user for user in users[array] if user.opcode == "reshape"]
-                yield from ((buffer, user) for user in users[array] if _reads_all(user, array))
-    elif isinstance(thunk, OperationThunk):
-        yield from ((buffer, thunk.instruction) for buffer in thunk.operands)
-
-
-def _reads_all(user: Instruction, array: Instruction) -> bool:
-    if user.opcode in READS:
-        return user.shape.size * 2 > array.shape.size
-    targets = [user.operands[n] for n, _ in overwritten_operands(user).values()]
-    return user.opcode != "reshape" and array not in targets

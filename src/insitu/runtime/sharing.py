@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from insitu.analysis.claims import first_definition
+from insitu.analysis.clobbers import first_definition
 from insitu.analysis.loops import integer_value, step_of
 from insitu.analysis.registers import is_small
 from insitu.hlo import Instruction

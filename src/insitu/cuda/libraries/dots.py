@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.cuda.libraries.calls import add_call
 from insitu.cuda.libraries.cublas import Gemm, Matrix
 from insitu.cuda.libraries.precision import allows_tf32, operand_type

@@ -14,7 +14,7 @@ skip the steps that the block before it took.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from insitu.analysis.loops import state_size, step_of, trip_count
@@ -106,13 +106,6 @@ class _BlockedLoop:
         moved = b.op("multiply", done, b.full(done.shape, step_of(self.loop, n)))
         return b.op("add", moved, b.broadcast(start, done.shape.dims))
 
-    def clone_all(
-        self, b: Builder, wanted: Iterable[Instruction], values: dict[Instruction, Instruction]
-    ) -> None:
-        for inst in wanted:
-            if inst not in values:
-                values[inst] = b.clone(inst, [values[operand] for operand in inst.operands])
-
     def block(self, b: Builder, given: Values) -> Values:
         phases, parameters = self.phases, self.body.parameters
         done, split = given[0], 1 + len(self.carried)
@@ -127,7 +120,7 @@ class _BlockedLoop:
         numbers = b.op("add", places, b.broadcast(first, places.shape.dims))
         for n in phases.counters:
             batch.arrays[parameters[n]] = self.counter(b, n, fixed.pop(parameters[n]), numbers)
-        self.clone_all(b, self.in_order(phases.needed_before_steps), fixed)
+        b.clone_all(self.in_order(phases.needed_before_steps), fixed)
         for phase in (phases.seeds, phases.recurrence, phases.sinks):
             for inst in self.in_order(phases.batched - batch.arrays.keys()):
                 if inst.operands and all(x in batch.arrays for x in batch.varying(inst)):
@@ -165,7 +158,7 @@ class _BlockedLoop:
                 sizes = inserted(inst.shape.dims, step_axis(inst.shape), 1)
                 one = b.dynamic_slice(array, _corner(b, inst, place), sizes)
                 values[inst] = b.reshape(one, inst.shape.dims)
-            self.clone_all(b, self.in_order(phase.work), values)
+            b.clone_all(self.in_order(phase.work), values)
             for n, inst in enumerate(exports):
                 one = b.reshape(values[inst], inserted(inst.shape.dims, step_axis(inst.shape), 1))
                 kept[n] = b.op("dynamic-update-slice", kept[n], one, *_corner(b, inst, place))

@@ -8,6 +8,7 @@ from itertools import islice
 from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.ops import has_effect
+from insitu.passes.editor import Editor, compact
 from insitu.passes.in_place.chains import (
     kept_arrays,
     reads_little,
@@ -15,14 +16,13 @@ from insitu.passes.in_place.chains import (
     uses,
     versions,
 )
-from insitu.passes.in_place.editor import CHOSEN, Editor, compact
 
 MIN_ELEMENTS = 512  # Fewer are selected in less time than a mispredicted branch takes.
 MAX_CHAIN = 64
 
 
 def branch_on_scalars(b: Editor) -> None:
-    if b.computation.name == CHOSEN:  # Its selects were left there on purpose.
+    if b.caller and "made_for" in b.caller.attrs:  # Its selects were left there on purpose.
         return
     by_test: dict[Instruction, list[Instruction]] = {}
     for inst in b.live(["select"]):

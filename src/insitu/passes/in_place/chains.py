@@ -7,11 +7,13 @@ from itertools import islice, zip_longest
 
 from insitu.analysis.loops import has_bodies, result_bodies, trip_count
 from insitu.analysis.registers import is_large
+from insitu.analysis.summaries import has_index_rule
 from insitu.hlo import Instruction, Kind, kind_of
+from insitu.hlo.ir import in_order
 from insitu.hlo.ops import FILLS
-from insitu.passes.in_place.editor import Editor, is_elementwise
-from insitu.passes.in_place.places import is_read, is_update, written_size
-from insitu.passes.patterns import without_reshapes
+from insitu.passes.editor import Editor
+from insitu.passes.in_place.places import is_few, is_read, is_update, written_size
+from insitu.passes.patterns import splat_value, without_reshapes
 
 
 def operand_behind(control: Instruction, index: int) -> int | None:
@@ -62,6 +64,33 @@ def first_version(x: Instruction) -> Instruction:
     return first
 
 
+def is_sparse_step(old: Instruction, new: Instruction) -> bool:
+    *steps, first = versions(new)
+    return first is old and all(is_few(written_size(x), x.shape) for x in steps if is_update(x))
+
+
+def is_built_on_zeros(x: Instruction) -> bool:
+    """Whether a loop or a case makes it from zeros. More terms would hide that it is sparse."""
+    for each in in_order([x], _terms_of):
+        if each.opcode == "get-tuple-element" and has_bodies(control := each.operands[0]):
+            starts = (
+                [body.root for body in control.called] if control.opcode == "case" else [control]
+            )
+            if any(
+                splat_value(first_version(y.operands[each.attrs["index"]])) == 0 for y in starts
+            ):
+                return True
+    return False
+
+
+def _terms_of(x: Instruction) -> list[Instruction]:
+    return (
+        x.operands
+        if x.opcode in ("add", "subtract")
+        else [*filter(None, [previous_version(x, False)])]
+    )
+
+
 def elements_written(version: Instruction) -> int | None:
     """The most that making it from the previous version writes, if that is known in advance."""
     if version.opcode != "get-tuple-element":
@@ -69,9 +98,9 @@ def elements_written(version: Instruction) -> int | None:
     control, most = version.operands[0], 0
     runs = trip_count(control) if control.opcode == "loop" else 1
     for body in result_bodies(control):
-        *steps, _ = versions(body.root.operands[version.attrs["index"]])
+        *steps, first = versions(body.root.operands[version.attrs["index"]])
         counts = list(map(elements_written, steps))
-        if runs is None or None in counts:
+        if runs is None or None in counts or first.opcode != "parameter":
             return None
         most = max(most, runs * sum(filter(None, counts)))
     return most
@@ -130,14 +159,27 @@ def is_needed_after(
     return False
 
 
+def alike_descendants(b: Editor, sources: Collection[Instruction]) -> Iterator[Instruction]:
+    """What is made from some arrays without a fold, and is as large as one that is stored."""
+    stored = (
+        x
+        for x in b.live()
+        if x in b.owned or kind_of(x) is Kind.UPDATE or x.opcode == "get-tuple-element"
+    )
+    sizes = {(x.shape.size, x.shape.dtype) for x in stored if is_large(x.shape)}
+    found = set(sources)
+    for inst in b.computation.instructions:
+        if is_large(inst.shape) and has_index_rule(inst) and not found.isdisjoint(inst.operands):
+            if kind_of(inst) is not Kind.REDUCTION and not is_read(inst):
+                found.add(inst)
+    alike = (x for x in b.live() if x in found and (x.shape.size, x.shape.dtype) in sizes)
+    return (x for x in alike if x.opcode != "reshape" and has_index_rule(x))
+
+
 def kept_arrays(b: Editor) -> set[Instruction]:
-    """The large arrays whose elements go on, each in its place, to be the computation's results."""
+    """The large arrays whose elements go on to be the computation's results."""
     kept = {b.computation.root}
     for inst in b.live(backwards=True):
-        passes_on = inst.opcode in ("tuple", "get-tuple-element", "reshape", "concatenate")
-        if inst in kept and (passes_on or is_elementwise(inst) or kind_of(inst) in _CARRIERS):
+        if inst in kept and kind_of(inst) not in (Kind.REDUCTION, Kind.WHOLE) and not is_read(inst):
             kept.update(x for x in inst.operands if is_large(x.shape) or x.shape.is_tuple)
     return kept
-
-
-_CARRIERS = (Kind.UPDATE, Kind.CONTROL)

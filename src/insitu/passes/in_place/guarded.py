@@ -9,10 +9,10 @@ from insitu.analysis.access import window_of
 from insitu.analysis.combiners import neutral_number
 from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
+from insitu.passes.editor import Editor, compact, is_elementwise
 from insitu.passes.in_place.chains import since_common_version
-from insitu.passes.in_place.editor import Editor, compact, is_elementwise
 from insitu.passes.in_place.places import SET, Write, write_of, written_size
-from insitu.passes.in_place.reading import Reader
+from insitu.passes.in_place.reading import read_at
 
 MAX_CHAIN = 256
 MAX_DEPTH = 8
@@ -36,7 +36,7 @@ def guard_updates(b: Editor, select: Instruction) -> Instruction | None:
         for update in chain:
             current = b.reshape(current, update.shape.dims)
             write = write_of(b, update)
-            mask = Reader(b, write.place).read(test)
+            mask = read_at(b, write.place, test)
             mask = mask if wanted else b.map("not", mask)
             if update.opcode == "dynamic-update-slice":
                 write = replace(write, values=_rebased(b, write.values, update, current, MAX_DEPTH))

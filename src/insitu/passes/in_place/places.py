@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
 from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.registers import is_large
+from insitu.analysis.subsets import FRACTION
 from insitu.hlo import Computation, Instruction, Shape
+from insitu.hlo.algebra import (
+    Expr,
+    Index,
+    any_index,
+    clamped,
+    flattened,
+    inside,
+    number,
+    unflattened,
+)
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import Windows, windows_of
 from insitu.hlo.ops import READS, UPDATES
 from insitu.hlo.shape import PRED, S32, Dims, array_shape, other_axes
-from insitu.passes.in_place.editor import Editor, compact
+from insitu.passes.editor import Editor
 from insitu.passes.patterns import real_axes, without_ones
 
-FRACTION = 4  # A part of an array is worth treating on its own if it is this many times smaller.
+MAX_APART = 4  # places of one size. More become one list of boxes.
 SET = "set"  # the way of combining in which the new element replaces the old
-
-# Where the elements of some array lie along one axis of another. An integer says that it is their
-# own index along that axis of theirs, and None that it is 0.
-Coordinate = Instruction | int | None
 
 
 def is_few(elements: int, whole: Shape) -> bool:
@@ -44,12 +51,6 @@ def bounded(b: Editor, index: Instruction, low: int, high: int) -> Instruction:
         index = b.map("maximum", index, b.full(index.shape, low))
     index = b.map("minimum", index, b.full(index.shape, high))
     return index if index.shape.dtype is S32 else b.map("convert", index, shape=array_shape(S32))
-
-
-def spelled_out(b: Editor, coordinate: Coordinate, dims: Dims) -> Instruction:
-    if isinstance(coordinate, int):
-        return b.broadcast(b.iota(array_shape(S32, (dims[coordinate],)), 0), dims, [coordinate])
-    return coordinate or b.full(array_shape(S32, dims), 0)
 
 
 def all_of(b: Editor, tests: Sequence[Instruction], dims: Dims) -> Instruction:
@@ -114,33 +115,23 @@ class Place:
         starts = [self.start(b, axis) for axis in range(len(self.whole))]
         others = other_axes(len(self.whole), self.batching)
         axis = max(others, key=lambda axis: starts[axis] is not None)
-        start = spelled_out(b, starts[axis], self.batch)
+        start = starts[axis] or b.full(array_shape(S32, self.batch), 0)
         starts[axis] = b.map("select", wanted, start, b.full(start.shape, -1))
         return replace(self, starts=tuple(starts), drops=True)
 
-    def moved(self, axes: Mapping[int, int], whole: Dims) -> Place | None:
-        """The place in an array that has these axes elsewhere, and repeats along any others."""
-        if any(axis not in axes for axis in self.batching):
-            return None
-        old = {new: axis for axis, new in axes.items()}
-        sizes = tuple(self.sizes[old[a]] if a in old else size for a, size in enumerate(whole))
-        starts = tuple(self.starts[old[a]] if a in old else None for a in range(len(whole)))
-        batching = tuple(axes[axis] for axis in self.batching)
-        return replace(self, whole=whole, sizes=sizes, starts=starts, batching=batching)
+    def corner(self, b: Editor, box: Index) -> list[Expr]:
+        """The first index of one box, moved inside the array."""
+        given = (b.summaries.exact.element(x, box) if x else number(0) for x in self.starts)
+        corner = [clamped(start, 0, self.greatest(axis)) for axis, start in enumerate(given)]
+        return [
+            box[self.batching.index(n)] if n in self.batching else x for n, x in enumerate(corner)
+        ]
 
-    def coordinates(self, b: Editor) -> tuple[Coordinate, ...]:
-        def along(axis: int) -> Coordinate:
-            if axis in self.batching:
-                return self.batching.index(axis)
-            own = len(self.batch) + axis if self.sizes[axis] > 1 else None
-            if self.starts[axis] is None or not self.greatest(axis):
-                return own
-            start = replace(self, drops=False).start(b, axis)
-            assert start
-            start = b.broadcast(start, self.dims, range(len(self.batch)))
-            return start if own is None else b.map("add", start, spelled_out(b, own, self.dims))
-
-        return tuple(map(along, range(len(self.whole))))
+    def holds(self, b: Editor, x: Instruction) -> Expr:
+        """Whether any element of an array is in the place."""
+        index = unflattened(flattened(any_index(x.shape.dims), x.shape.dims), self.whole)
+        box = (*(index[axis] for axis in self.batching), *any_index(self.batch[-1:], "boxes"))
+        return inside(list(map(Expr.__sub__, index, self.corner(b, box))), self.sizes)
 
     def take(self, b: Editor, x: Instruction) -> Instruction:
         """The elements of an array that are in the place."""
@@ -155,17 +146,23 @@ class Place:
         if not self.batch:
             new = values if way == SET else b.map(way, self.take(b, x), values)
             return b.op("dynamic-update-slice", x, new, *(s or b.index(0) for s in self.starts))
+        scalars = [x.shape.with_dims(())] * 2
+        return self.combine(
+            b, x, values, build(scalars, lambda c, xs: xs[1] if way == SET else c.op(way, *xs), way)
+        )
+
+    def combine(
+        self, b: Editor, x: Instruction, values: Instruction, by: Computation
+    ) -> Instruction:
         indices, w = self._indices(b)
         values = b.reshape(values, [*self.batch, *(self.sizes[axis] for axis in w.spanned_axes)])
-        scalars = [x.shape.with_dims(())] * 2
-        combine = build(scalars, lambda c, xs: xs[1] if way == SET else c.op(way, *xs), way)
-        return b.op("scatter", x, indices, values, to_apply=combine, **w.attributes("scatter"))
+        return b.op("scatter", x, indices, values, to_apply=by, **w.attributes("scatter"))
 
     def _indices(self, b: Editor) -> tuple[Instruction, Windows]:
         rank, count = len(self.whole), len(self.batch)
         given = {axis: x for axis, x in enumerate(self.starts) if x}
         if not given:
-            given = {other_axes(rank, self.batching)[0]: spelled_out(b, None, self.batch)}
+            given = {other_axes(rank, self.batching)[0]: b.full(array_shape(S32, self.batch), 0)}
         elif len({x.shape.dtype for x in given.values()}) > 1:
             given = {axis: bounded(b, x, -1, self.greatest(axis) + 1) for axis, x in given.items()}
         columns = [b.reshape(x, (*self.batch, 1)) for x in given.values()]
@@ -292,23 +289,27 @@ def _scattered_place(b: Editor, inst: Instruction) -> Place:
     return Place(x.shape.dims, sizes, every, batch, batching, drops)
 
 
-def pick(b: Editor, x: Instruction, coordinates: Sequence[Coordinate], dims: Dims) -> Instruction:
-    """An array of `dims` that holds the elements at the coordinates, which are clamped."""
-    real = {a: c for a, c in enumerate(coordinates) if x.shape.dims[a] > 1 and c is not None}
-    varying = {a for c in real.values() if isinstance(c, Instruction) for a in compact(c)[1]}
-    sizes, kept, computed = [1] * x.shape.rank, [], {}
-    for axis, c in real.items():
-        if isinstance(c, int) and c not in varying and dims[c] <= x.shape.dims[axis]:
-            sizes[axis] = dims[c]
-            kept.append(c)
-            varying.add(c)
-        else:
-            computed[axis] = spelled_out(b, c, dims)
-    listed = sorted({a for c in computed.values() for a in compact(c)[1]})
-    batch = (math.prod(dims[a] for a in listed),) if listed else ()
-    starts = {axis: b.reshape(b.narrow(c, listed), batch) for axis, c in computed.items()}
-    every = tuple(map(starts.get, range(x.shape.rank)))
-    values = Place(x.shape.dims, tuple(sizes), every, batch).take(b, x)
-    axes = listed + kept
-    values = b.reshape(values, (dims[a] for a in axes))
-    return b.broadcast(b.transpose(values, map(axes.index, sorted(axes))), dims, sorted(axes))
+def merged(b: Editor, places: Iterable[Place]) -> list[Place]:
+    """The same boxes, in few enough places that code for each of them stays short."""
+    groups: dict[tuple[Dims, Dims], list[Place]] = {}
+    for place in dict.fromkeys(places):
+        groups.setdefault((place.sizes, place.batching), []).append(place)
+    return [
+        x
+        for group in groups.values()
+        for x in ([listed(b, group)] if sum(p.boxes for p in group) > MAX_APART else group)
+    ]
+
+
+def listed(b: Editor, places: Sequence[Place]) -> Place:
+    first, starts = places[0], list[Instruction | None]()
+    for axis in range(len(first.whole)):
+        given = [(place.start(b, axis), place.batch or (1,)) for place in places]
+        parts = [
+            b.reshape(x, dims) if x else b.full(array_shape(S32, dims), 0) for x, dims in given
+        ]
+        starts.append(
+            b.concatenate(parts, len(first.batching)) if any(x for x, _ in given) else None
+        )
+    batch = (*first.batch[:-1], sum(place.boxes for place in places))
+    return replace(first, starts=tuple(starts), batch=batch)

@@ -1,154 +1,334 @@
-"""Computes a few elements of a large array without making the array."""
+"""Computes a few elements of a large array without making the array, by the index rules."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 
-from insitu.analysis.combiners import neutral_number
-from insitu.hlo import Instruction
-from insitu.hlo.shape import Dims, row_major_strides
-from insitu.passes.in_place.editor import Editor, compact, is_elementwise
-from insitu.passes.in_place.places import (
-    SET,
-    Coordinate,
-    Place,
-    Write,
-    all_of,
-    is_update,
-    matching_axes,
-    pick,
-    spelled_out,
-    within,
-    write_of,
-)
+from insitu.analysis.subsets import variables_of
+from insitu.analysis.summaries import has_index_rule
+from insitu.hlo import DType, Instruction, Kind, kind_of
+from insitu.hlo import algebra as a
+from insitu.hlo.algebra import Expr, Index
+from insitu.hlo.builder import with_own_bodies
+from insitu.hlo.index_rules import Read
+from insitu.hlo.shape import PRED, S32, S64, U64, Dims, array_shape
+from insitu.passes.contraction import sum_of_products
+from insitu.passes.editor import Editor
+from insitu.passes.in_place.places import Place
+from insitu.passes.patterns import map_scalars
 
-Coordinates = tuple[Coordinate, ...]
+MAX_UNROLLED_BOXES = 4
+MAX_PAIRS_EACH = 32  # of an element and a box, for each of either
 
 
-def can_read_through(inst: Instruction) -> bool:
-    """Whether a `Reader` can compute the instruction's elements from its operands'."""
-    if inst.opcode == "pad":
-        return not any(p.interior for p in inst.attrs["padding"])
-    return inst.opcode in ("reshape", "transpose") or is_elementwise(inst) or is_update(inst)
+@dataclass
+class Scratch:
+    """An array that may be written at the `places`, by what has its elements in the same order."""
+
+    array: Instruction
+    users: Collection[Instruction]
+    confined: Mapping[Instruction, Sequence[Place]]  # results of replays, and all that they touch
+
+
+def read_at(
+    b: Editor,
+    place: Place,
+    x: Instruction,
+    unmade: Collection[Instruction] = (),
+    scratch: Scratch | None = None,
+) -> Instruction:
+    """The array may have other dimensions than the place's, if it has the same size."""
+    variables = a.any_index(place.dims, "place")
+    corner = place.corner(b, variables[: len(place.batch)])
+    index = map(Expr.__add__, corner, variables[len(place.batch) :])
+    view = b.reshape(x, place.whole)
+    return Reader(b, variables, {*unmade, view} - ({x} - {*unmade}), scratch).at(view, tuple(index))
+
+
+def tries_pairs(boxes: int, elements: int) -> bool:
+    """Whether each element that is read is tried against each box of a scatter, with no scratch."""
+    return boxes * elements <= MAX_PAIRS_EACH * (boxes + elements)
+
+
+def place_around(b: Editor, subset: Index, dims: Dims) -> Place:
+    """Boxes that hold the part of a subset that is in the array."""
+    index = []
+    for x, size in zip(subset, dims, strict=True):
+        own = _own_variable(x, subset)
+        if own and own.count <= size:
+            x -= own * x.terms[own] + own.high * (x.terms[own] < 0)
+            index.append(a.clamped(x, 0, size - own.count) + own)
+        else:
+            index.append(a.clamped(x, 0, size - 1))
+    return Reader(b, tuple(variables_of(index))).locate(tuple(index), dims)[0]
+
+
+def _own_variable(x: Expr, index: Index) -> Expr | None:
+    """One along which a coordinate steps by one element, and nothing else moves."""
+    others = [atom for y in index for atom in y.terms]
+    found = (v for v, k in x.terms.items() if v.build is a.variable and abs(k) == 1)
+    free = [v for v in found if sum(v in atom.variables for atom in others) == 1]
+    return max(free, key=lambda v: v.count, default=None)
 
 
 class Reader:
-    """Gives the elements of arrays at one place. Those in `unmade` it computes from operands."""
+    """Gives arrays with an axis for each variable. It computes those in `unmade` from operands."""
 
-    def __init__(self, b: Editor, place: Place, unmade: Collection[Instruction] = ()) -> None:
-        self.b, self.place, self.dims, self.unmade = b, place, place.dims, unmade
-        self.here = place.coordinates(b)
-        self.known: dict[tuple[Instruction, Coordinates], Instruction] = {}
+    def __init__(
+        self,
+        b: Editor,
+        variables: Index,
+        unmade: Collection[Instruction] = (),
+        scratch: Scratch | None = None,
+    ) -> None:
+        self.b, self.variables, self.unmade, self.scratch = b, variables, unmade, scratch
+        self.dims = tuple(x.count for x in variables)
+        self.known: dict[tuple[Instruction, Index], Instruction] = {}
 
-    def read(self, x: Instruction) -> Instruction:
-        """The array may have other dimensions than the place's, if it has the same size."""
-        return self.at(x, self.reshaped(self.here, self.place.whole, x.shape.dims))
+    def at(self, x: Instruction, index: Index) -> Instruction:
+        """What it gives for an index outside the array is not defined."""
+        pending, reads = [(x, index)], dict[tuple[Instruction, Index], list[Read]]()
+        while pending:  # A chain of updates may be longer than Python's stack.
+            inst, here = key = pending[-1]
+            if key not in reads:
+                reads[key] = [] if key in self.known else self._reads(inst, here)
+                wanted = (read for read in reads[key] if not read.over)
+                pending += [(inst.operands[read.operand], read.at) for read in wanted]
+            elif pending.pop() not in self.known:
+                self.known[key] = self._compute(inst, here, reads[key])
+        return self.known[x, index]
 
-    def at(self, x: Instruction, where: Coordinates) -> Instruction:
-        if (x, where) not in self.known:
-            self.known[x, where] = self.compute(x, where)
-        return self.known[x, where]
+    def _reads(self, x: Instruction, index: Index) -> list[Read]:
+        if x.opcode != "broadcast" and not (x in self.unmade and has_index_rule(x)):
+            return []
+        reads = [read for read in self.b.summaries.reads(x, index) if read.when.number != 0]
+        if kind_of(x) in (Kind.ELEMENTWISE, Kind.REDUCTION) or x.opcode == "scatter":
+            return reads
+        certain = (n for n, read in enumerate(reads) if read.when.number == 1)
+        return reads[: next(certain, len(reads)) + 1]
 
-    def compute(self, x: Instruction, where: Coordinates) -> Instruction:
-        b, opcode = self.b, x.opcode
-        if not x.shape.rank:
-            return b.broadcast(x, self.dims)
-        if opcode == "broadcast":
-            return self.at(x.operands[0], tuple(where[axis] for axis in x.attrs["dimensions"]))
-        if opcode == "iota":
-            count = spelled_out(b, where[x.attrs["iota_dimension"]], self.dims)
-            return b.map("convert", count, shape=x.shape)
-        if x not in self.unmade:
-            is_here = where == self.here and x.shape.dims == self.place.whole
-            return self.place.take(b, x) if is_here else pick(b, x, where, self.dims)
-        source = x.operands[0]
-        if opcode == "reshape":
-            return self.at(source, self.reshaped(where, x.shape.dims, source.shape.dims))
-        if opcode == "transpose":
-            order = x.attrs["dimensions"]
-            return self.at(source, tuple(where[order.index(a)] for a in range(len(order))))
-        if opcode == "pad":
-            return self.through_pad(x, where)
-        if is_update(x):
-            return self.through_write(write_of(b, x), self.at(source, where), where)
-        return b.map(opcode, *(self.at(o, where) for o in x.operands), shape=x.shape, **x.attrs)
+    def _compute(self, x: Instruction, index: Index, reads: Sequence[Read]) -> Instruction:
+        b = self.b
+        if x.opcode == "iota":
+            return self.integer(index[x.attrs["iota_dimension"]], x.shape.dtype)
+        if self.scratch and x in self.scratch.confined and x in self.unmade:
+            return self._in_scratch(x, index, self.at(x.operands[0].operands[1], index))
+        if not reads:
+            return self.take(x, index)
+        if kind_of(x) is Kind.REDUCTION:
+            return self.fold(x, reads)
+        if x.opcode == "scatter" and len(reads) > 1:
+            return self._scattered(x, index, reads[0])
+        *given, last = (self.known[x.operands[read.operand], read.at] for read in reads)
+        if kind_of(x) is Kind.ELEMENTWISE:
+            return b.map(x.opcode, *given, last, shape=x.shape, **x.attrs)
+        for read, value in reversed(list(zip(reads, given, strict=False))):
+            last = b.map("select", self.test(read.when), value, last)
+        return last
 
-    def reshaped(self, where: Coordinates, old: Dims, new: Dims) -> Coordinates:
-        if old == new:
-            return where
-        if (moved := matching_axes(new, old)) is not None:
-            return tuple(where[moved[axis]] if axis in moved else None for axis in range(len(new)))
-        terms = [
-            self.with_number("multiply", spelled_out(self.b, coordinate, self.dims), stride)
-            for coordinate, stride in zip(where, row_major_strides(old), strict=True)
+    def fold(self, x: Instruction, reads: Sequence[Read]) -> Instruction:
+        wide = Reader(self.b, self.variables + reads[0].over, self.unmade)
+        terms = [wide.at(x.operands[read.operand], read.at) for read in reads]
+        axes = tuple(range(len(self.dims), len(wide.dims)))
+        if x.opcode == "dot":
+            return sum_of_products(self.b, terms[0], terms[1], axes)
+        return self.b.amended(x, [*terms, x.operands[1]], dimensions=axes)
+
+    def _scattered(self, x: Instruction, index: Index, read: Read) -> Instruction:
+        """The updates meet each element in their order, as they do in the array."""
+        b, (target, _, updates), size = self.b, x.operands, math.prod(self.dims)
+        values, count = self.at(target, index), math.prod(v.count for v in read.over)
+        if count <= MAX_UNROLLED_BOXES:
+            for box in product(*(range(v.count) for v in read.over)):
+                given = dict(zip(read.over, map(a.number, box), strict=True))
+                when, *at = (a.substituted(each, given) for each in (read.when, *read.at))
+                (new,) = map_scalars(b, x.called[0], [values, self.at(updates, tuple(at))])
+                values = b.map("select", self.test(when), new, values)
+            return values
+        is_lent = self.scratch and x in self.scratch.users
+        if not is_lent and tries_pairs(count, size):
+            wide = Reader(b, read.over + self.variables, self.unmade)
+            own = wide.integer(a.flattened(self.variables, self.dims), S32)
+            hits = b.map("select", wide.test(read.when), own, b.full(own.shape, -1))
+            place = Place((size,), (1,), (b.reshape(hits, [count * size]),), (count * size,))
+            new = b.reshape(wide.at(updates, read.at), place.dims)
+            return b.reshape(
+                place.combine(b, b.reshape(values, [size]), new, x.called[0]), self.dims
+            )
+        return self._in_scratch(x, index, values)
+
+    def _in_scratch(self, x: Instruction, index: Index, before: Instruction) -> Instruction:
+        """Update an array of which only these elements count, so that nothing need fill it."""
+        b, lent = self.b, self.scratch if self.scratch and x in self.scratch.users else None
+        places, maker = self.scratch.confined.get(x, ()) if self.scratch else (), x.operands[0]
+        writes = [(p, read_at(b, p, maker.operands[1], self.unmade, self.scratch)) for p in places]
+        array = b.reshape(lent.array, x.shape.dims) if lent else b.op("undefined", shape=x.shape)
+        for place, values in writes:
+            array = b.reshape(place.put(b, b.reshape(array, place.whole), values), x.shape.dims)
+        array = self.put(array, index, before)
+        if x.opcode == "scatter":
+            array = b.clone(x, [array, *x.operands[1:]])
+        else:
+            array = b.clone(
+                x,
+                [b.clone(with_own_bodies(maker), [maker.operands[0], array, *maker.operands[2:]])],
+            )
+        if lent:
+            lent.array = array
+        return self.take(array, index)
+
+    # Arrays that exist
+
+    def locate(
+        self, index: Index, whole: Dims, clamps: bool = False
+    ) -> tuple[Place, list[int], Dims]:
+        """The place of some elements, our axes in its order, and its axes that run backwards.
+
+        `clamps` says that the place is only going to be read, which clamps its starts.
+        """
+        rank, starts, own = len(whole), list(index), dict[int, Expr]()
+        for axis, x in enumerate(index):
+            if (v := _own_variable(x, index)) and x.low >= 0 and x.high < whole[axis]:
+                own[axis], starts[axis] = v, x - v * x.terms[v] - v.high * (x.terms[v] < 0)
+        sizes = tuple(own[axis].count if axis in own else 1 for axis in range(rank))
+        steps = {
+            x: n for n, x in enumerate(starts) if x.build is a.variable and x.count == whole[n]
+        }
+        steps = steps if len(steps) < sum(x.number != 0 for x in starts) else {}
+        listed = [
+            v for v in self.variables if v not in steps and any(v in x.variables for x in starts)
         ]
-        flat = reduce(lambda x, y: self.b.map("add", x, y), terms)
-        return tuple(
-            self.with_number("remainder", self.with_number("divide", flat, stride), size)
-            for size, stride in zip(new, row_major_strides(new), strict=True)
+        axes = [self.variables.index(v) for v in (*steps, *listed)]
+        batch = (*(v.count for v in steps), math.prod(v.count for v in listed)) if axes else ()
+
+        def start(axis: int) -> Instruction | None:
+            x, greatest = starts[axis], whole[axis] - sizes[axis]
+            if x.number == 0 or axis in steps.values():
+                return None
+            x = _unclamped(x, greatest) if clamps or not batch else x
+            values = self.b.narrow(self.integer(x, _type_for(x)), sorted(axes))
+            return self.b.reshape(self.b.transpose(values, map(sorted(axes).index, axes)), batch)
+
+        place = Place(whole, sizes, tuple(map(start, range(rank))), batch, tuple(steps.values()))
+        backwards = tuple(len(batch) + axis for axis, v in own.items() if index[axis].terms[v] < 0)
+        return place, axes + [self.variables.index(v) for v in own.values()], backwards
+
+    def take(self, x: Instruction, index: Index) -> Instruction:
+        b = self.b
+        if x.shape.size == 1:
+            return b.broadcast(b.reshape(x, ()), self.dims)
+        place, axes, backwards = self.locate(index, x.shape.dims, clamps=True)
+        values = place.take(b, x)
+        values = b.op("reverse", values, dimensions=backwards) if backwards else values
+        values = b.reshape(values, (self.dims[axis] for axis in axes))
+        return b.broadcast(
+            b.transpose(values, map(axes.index, sorted(axes))), self.dims, sorted(axes)
         )
 
-    def with_number(self, opcode: str, x: Instruction, number: int) -> Instruction:
-        return self.b.map(opcode, x, self.b.full(x.shape, number))
+    def put(self, x: Instruction, index: Index, values: Instruction) -> Instruction:
+        """The values must be the same wherever the index is."""
+        b, (place, axes, backwards) = self.b, self.locate(index, x.shape.dims)
+        for axis in set(range(len(self.dims))) - set(axes):
+            values = b.slice_axis(values, axis, 0, 1)
+        values = b.reshape(values, (self.dims[axis] for axis in sorted(axes)))
+        values = b.reshape(b.transpose(values, map(sorted(axes).index, axes)), place.dims)
+        return place.put(
+            b, x, b.op("reverse", values, dimensions=backwards) if backwards else values
+        )
 
-    def through_pad(self, pad: Instruction, where: Coordinates) -> Instruction:
-        b, (x, filler) = self.b, pad.operands
-        inner, tests = list(where), []
-        for axis, p in enumerate(pad.attrs["padding"]):
-            if p.low or p.high:
-                place = self.with_number("add", spelled_out(b, where[axis], self.dims), -p.low)
-                tests += within(b, place, x.shape.dims[axis] - 1)
-                inner[axis] = place
-        inside, outside = pick(b, x, inner, self.dims), b.broadcast(filler, self.dims)
-        return b.map("select", all_of(b, tests, self.dims), inside, outside)
+    # Expressions
 
-    def through_write(self, write: Write, old: Instruction, where: Coordinates) -> Instruction:
-        b, dims = self.b, self.dims
+    def integer(self, x: Expr, dtype: DType) -> Instruction:
+        """It wraps around if the type cannot hold it."""
+        b, shape = self.b, array_shape(dtype, self.dims)
+        if x.build is a.linear:
+            terms = [self._scaled(atom, k, dtype) for atom, k in x.terms.items()]
+            terms += [b.full(shape, a.wrapped(a.number(x.offset), dtype).number)] * bool(
+                x.offset or not terms
+            )
+            return reduce(lambda p, q: b.map("add", p, q), terms)
+        value = self._atom(x, _type_for(x))
+        return value if value.shape.dtype is dtype else b.map("convert", value, shape=shape)
 
-        def combined(new: Instruction) -> Instruction:
-            return new if write.way == SET else b.map(write.way, old, new)
+    def _scaled(self, atom: Expr, k: int, dtype: DType) -> Instruction:
+        value = self.integer(atom, dtype)
+        return value if k == 1 else self.b.map("multiply", value, self.integer(a.number(k), dtype))
 
-        if write.place.boxes == 1:
-            if write.place == self.place and where == self.here:
-                return combined(write.values)
-            inside, new = _from_box(b, write, None, where, dims)
-            return b.map("select", inside, combined(new), old)
-        # Every box is tried, along one more axis.
-        last, wide = len(dims), (*dims, write.place.boxes)
-        spread = [
-            b.broadcast(c, wide, range(last)) if isinstance(c, Instruction) else c for c in where
-        ]
-        inside, new = _from_box(b, write, last, spread, wide)
-        if write.way != SET:
-            return combined(_fold_last(b, write.way, inside, new))
-        latest = _fold_last(b, "maximum", inside, spelled_out(b, last, wide))
-        is_written = b.map("compare", latest, b.full(latest.shape, 0), direction="GE")
-        return b.map("select", is_written, _from_box(b, write, latest, where, dims)[1], old)
+    def _atom(self, x: Expr, dtype: DType) -> Instruction:
+        b, args = self.b, x.args
+        if x.build is a.variable:
+            axis = self.variables.index(x)
+            return b.broadcast(b.iota(array_shape(dtype, (x.count,)), 0), self.dims, [axis])
+        if x.build is a.load:
+            return self.at(args[0], a.unflattened(args[1], args[0].shape.dims))
+        if x.build is a.wrapped:
+            return self.integer(*args)
+        if x.build is a.maximum:
+            return b.map("maximum", *(self.integer(each, _type_for(*args)) for each in args))
+        if x.build is a.select:
+            return b.map(
+                "select", self.test(args[0]), *(self.integer(side, dtype) for side in args[1:])
+            )
+        if x.build is not a.quotient:
+            return self.test(x)
+        return self._quotient(*args)
+
+    def _quotient(self, x: Expr, divisor: int) -> Instruction:
+        b, below = self.b, min(x.low // divisor, 0)
+        shifted = x - below * divisor
+        dtype = _type_for(x, a.number(divisor))
+
+        def apply(opcode: str, value: Instruction, number: int) -> Instruction:
+            return b.map(opcode, value, self.integer(a.number(number), dtype))
+
+        if divisor.bit_count() == 1:
+            opcode = "shift-right-arithmetic" if dtype.kind == "signed" else "shift-right-logical"
+            return apply(opcode, self.integer(x, dtype), divisor.bit_length() - 1)
+        dtype = _type_for(x, shifted, a.number(divisor))
+        if a.wrapped(shifted, dtype) is shifted:  # Division rounds towards zero.
+            return apply("add", apply("divide", self.integer(shifted, dtype), divisor), below)
+        signs = apply("shift-right-arithmetic", value := self.integer(x, dtype), dtype.bits - 1)
+        return b.map("xor", apply("divide", b.map("xor", value, signs), divisor), signs)
+
+    def test(self, x: Expr) -> Instruction:
+        b = self.b
+        if x.build is a.holds:
+            return self._compared("GE", x.args[0])
+        if x.build is not a.both:
+            is_negated = x.build is a.linear and x.terms and (~x).build is not a.linear
+            if is_negated:
+                return b.map("not", self.test(~x))
+            value = self.integer(x, S32) if x.build is a.linear else self._atom(x, S32)
+            return b.map("convert", value, shape=array_shape(PRED))
+        tests, left = [], list(x.args)
+        while left:
+            part = left.pop()
+            if part.build is a.holds and (other := a.holds(-part.args[0])) in left:
+                left.remove(other)
+                tests.append(self._compared("EQ", part.args[0]))
+            else:
+                tests.append(self.test(part))
+        return reduce(lambda p, q: b.map("and", p, q), tests)
+
+    def _compared(self, direction: str, gap: Expr) -> Instruction:
+        """With zero. Its two sides need fewer bits than their difference."""
+        left = a.linear(0, {atom: k for atom, k in gap.terms.items() if k > 0})
+        left += gap.offset if not left.terms else 0
+        sides = [self.integer(x, _type_for(left, left - gap)) for x in (left, left - gap)]
+        return self.b.map("compare", *sides, direction=direction)
 
 
-def _from_box(
-    b: Editor, write: Write, number: Coordinate, where: Sequence[Coordinate], dims: Dims
-) -> tuple[Instruction, Instruction]:
-    """Whether each element is in the write's box of this number, and if so its value there."""
-    place = write.place
-    which = [*(where[axis] for axis in place.batching), number] if place.batch else []
-    tests = [pick(b, place.fits(b), which, dims)] if place.drops else []
-    offsets = []
-    for axis, offset in enumerate(where):
-        if axis not in place.batching and place.greatest(axis):
-            offset = spelled_out(b, offset, dims)
-            if start := place.start(b, axis):
-                offset = b.map("subtract", offset, pick(b, start, which, dims))
-            tests += within(b, offset, place.sizes[axis] - 1)
-        offsets.append(offset)
-    return all_of(b, tests, dims), pick(b, write.values, which + offsets, dims)
+def _type_for(*xs: Expr) -> DType:
+    fitting = (t for t in (S32, S64, U64) if all(a.wrapped(x, t) is x for x in xs))
+    return next(fitting, S64)
 
 
-def _fold_last(b: Editor, opcode: str, wanted: Instruction, x: Instruction) -> Instruction:
-    """Combine the wanted elements along the last axis."""
-    last, start = x.shape.rank - 1, neutral_number(opcode, x.shape.dtype)
-    terms = b.map("select", wanted, x, b.full(x.shape, start))
-    axes = sorted({*compact(terms)[1], last})
-    folded = b.reduce(opcode, b.narrow(terms, axes), [len(axes) - 1], start)
-    return b.broadcast(folded, x.shape.dims[:last], axes[:-1])
+def _unclamped(x: Expr, greatest: int) -> Expr:
+    inner = -(-x).args[0] if (-x).build is a.maximum else x
+    inner = inner.args[0] if inner.build is a.maximum else inner
+    is_held = inner.low >= S64.limits[0] and inner.high <= S64.limits[1]
+    return inner if is_held and a.clamped(inner, 0, greatest) == x else x

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from insitu.analysis.access import window_of
 from insitu.analysis.loops import state_size
+from insitu.analysis.registers import is_large
 from insitu.analysis.stacks import Output, stacked_outputs
 from insitu.hlo import Instruction
+from insitu.passes.editor import Editor, parameters_for
+from insitu.passes.in_place.bodies import hopeful_summaries
 from insitu.passes.in_place.chains import can_overwrite, is_needed_after, uses
-from insitu.passes.in_place.editor import Editor, parameters_for
-from insitu.passes.in_place.put_back import round_of
 from insitu.passes.patterns import without_reshapes
 
 
@@ -23,8 +24,8 @@ def write_over_inputs(b: Editor) -> None:
     """A scan whose outputs are its inputs, changed a little, updates the inputs where they are."""
     for loop in b.live(["loop"]):
         for output in list(stacked_outputs(loop)):
-            found = round_of(output.update)
-            if not found or not _is_read_by_row(loop, rows := found.taken.operands[0], output):
+            rows = _rows_behind(Editor(loop.attrs["body"]), output.update)
+            if not rows or not _is_read_by_row(loop, rows, output):
                 continue
             number, body = without_reshapes(rows).attrs["number"], loop.attrs["body"]
             inputs = loop.operands[number]
@@ -35,6 +36,22 @@ def write_over_inputs(b: Editor) -> None:
             inner.finish_edits()
             b.set_operand(loop, output.index, b.reshape(inputs, rows.shape.dims))
             b.set_operand(loop, number, b.op("undefined", shape=inputs.shape))
+
+
+def _rows_behind(b: Editor, update: Instruction) -> Instruction | None:
+    """The array from whose same place an update's new elements come, but for a few."""
+    row, window = update.operands[1], window_of(update)
+    reads = [
+        x
+        for x in b.live(["dynamic-slice"])
+        if x.operands[0].shape == update.shape and window_of(x) == window
+    ]
+    if not reads or not is_large(row.shape):
+        return None
+    summaries = hopeful_summaries(b) or b.summaries
+    return next(
+        (x.operands[0] for x in reads if summaries.of(x).base == summaries.of(row).base), None
+    )
 
 
 def _is_read_by_row(loop: Instruction, rows: Instruction, output: Output) -> bool:

@@ -10,11 +10,18 @@ import numpy as np
 from insitu import reference
 from insitu.hlo import Builder, Instruction
 from insitu.hlo.shape import Array, Dims
-from insitu.passes.in_place.editor import compact
-from insitu.passes.in_place.one_hot import moved_axes
+from insitu.passes.editor import compact
+from insitu.passes.in_place.places import matching_axes
 from insitu.passes.patterns import splat_value
 
 MAX_BRANCHES = 12
+
+
+def moved_axes(x: Instruction) -> Mapping[int, int] | None:
+    """Where each axis goes in a broadcast, or in a reshape that only adds or drops axes of 1."""
+    if x.opcode == "broadcast":
+        return dict(enumerate(x.attrs["dimensions"]))
+    return matching_axes(x.operands[0].shape.dims, x.shape.dims) if x.opcode == "reshape" else None
 
 
 class Selector(NamedTuple):
@@ -59,9 +66,6 @@ class Selector(NamedTuple):
         if x.opcode in ("broadcast", "reshape"):
             return given
         return evaluate_one(x, [given, *(compact(other)[0].literal for other in x.operands[1:])])
-
-
-Assumed = Mapping[Selector, int]  # what some selectors are, at the elements in question
 
 
 def _is_function_of_one(x: Instruction) -> bool:

@@ -1,8 +1,9 @@
-"""A scan that stacks one value again and again, as a gradient's does its weights, need not."""
+"""State that a loop need not be given, and stacks of one value, such as a gradient's weights."""
 
 from __future__ import annotations
 
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import bounding_counters, integer_value, state_size
+from insitu.analysis.registers import is_large
 from insitu.analysis.stacks import stacked_outputs
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.ops import FILLS
@@ -37,4 +38,19 @@ def broadcast_equal_rows(b: Rewriter, inst: Instruction) -> Instruction | None:
     return b.op("tuple", *results)
 
 
-RULES: Rules = {"loop": [broadcast_equal_rows]}
+def forget_unread_start(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """A loop that surely runs needs no first value for an array that it only ever replaces."""
+    counters = bounding_counters(inst)
+    for counter in counters:
+        limit = integer_value(counter.limit) if counter else None
+        if not counter or limit is None or b.ranges.of(inst.operands[counter.index])[1] >= limit:
+            return None
+    read = {x for each in inst.called for step in each.instructions for x in step.operands}
+    operands = list(inst.operands)
+    for n, x in enumerate(operands[: state_size(inst)]):
+        if is_large(x.shape) and read.isdisjoint(each.parameters[n] for each in inst.called):
+            operands[n] = b.op("undefined", shape=x.shape)
+    return b.amended(inst, operands) if counters and operands != inst.operands else None
+
+
+RULES: Rules = {"loop": [forget_unread_start, broadcast_equal_rows]}

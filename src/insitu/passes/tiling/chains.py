@@ -7,7 +7,7 @@ from functools import cache
 from itertools import islice
 
 from insitu.analysis.axes import Cut, cuts_of
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.combiners import identity_of
 from insitu.analysis.registers import is_small, is_view
 from insitu.analysis.remaking import is_expansion

@@ -17,7 +17,7 @@ from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.ir import callees_first
 from insitu.hlo.ops import READS, UPDATES, WITH_BODIES, has_effect
-from insitu.passes.in_place.editor import Editor
+from insitu.passes.editor import Editor
 
 MIN_TRIPS = 32  # Shorter loops may be unrolled, and then their places are known.
 MAX_GUARDED_UPDATES = 4

@@ -7,13 +7,13 @@ routine on pointers into the whole arrays.
 from __future__ import annotations
 
 from insitu.analysis.access import window_of
-from insitu.analysis.claims import claimed_operands
+from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.registers import is_large
 from insitu.hlo import Builder, Instruction, Kind, kind_of
 from insitu.hlo.collectives import COLLECTIVES
 from insitu.hlo.ops import has_effect, overwritten_operands
+from insitu.passes.editor import Editor
 from insitu.passes.in_place.chains import uses
-from insitu.passes.in_place.editor import Editor
 from insitu.passes.patterns import real_axes, without_reshapes
 
 

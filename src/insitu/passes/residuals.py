@@ -13,12 +13,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from insitu.analysis.combiners import is_rounded
-from insitu.analysis.cuts import sink_side
 from insitu.analysis.loops import has_bodies, state_size, step_of
+from insitu.analysis.min_cut import sink_side
 from insitu.analysis.registers import is_small
 from insitu.analysis.stacks import Output, stacked_outputs
 from insitu.hlo import OPS, Computation, Instruction, Kind, kind_of
-from insitu.passes.in_place.editor import Editor, parameters_for
+from insitu.passes.editor import Editor, parameters_for
 from insitu.passes.in_place.places import bounded, is_update, written_size
 
 MIN_BYTES = 16 * 1024  # of all the stacks together, for this to be worth the time
@@ -34,20 +34,20 @@ def stack_less(b: Editor) -> None:
         results = {x.attrs["index"]: x for x in b.users[loop]}
         if sum(x.shape.bytes for x in results.values()) < MIN_BYTES:
             continue
-        outputs = [o for o in stacked_outputs(loop) if o.index in results and _stacks_rows(o)]
+        outputs = [o for o in stacked_outputs(loop) if o.index in results and stacks_rows(o)]
         outputs = [o for o in outputs if o.rises == outputs[0].rises]
         stacks = {results[o.index]: o.update.operands[1] for o in outputs}
-        passed = {x: row for x, row in stacks.items() if all(_reads_rows(u, x) for u in b.users[x])}
+        passed = {x: row for x, row in stacks.items() if all(reads_rows(u, x) for u in b.users[x])}
         readers = {user: None for x in passed for user in b.users[x]}
         if len(readers) == 1 and sum(x.shape.bytes for x in passed) >= MIN_BYTES:
             _Restacker(b, loop, next(iter(readers)), outputs[0], stacks, passed).run()
 
 
-def _stacks_rows(output: Output) -> bool:
+def stacks_rows(output: Output) -> bool:
     return output.axis == 0 and output.update.operands[1].shape.dims[0] == 1
 
 
-def _reads_rows(user: Instruction, stack: Instruction) -> bool:
+def reads_rows(user: Instruction, stack: Instruction) -> bool:
     if user.opcode != "loop" or parameters_for(user, stack)[0] < state_size(user):
         return False
     numbers, dims = parameters_for(user, stack), (1, *stack.shape.dims[1:])

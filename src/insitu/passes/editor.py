@@ -8,22 +8,21 @@ when a replacement refers to it, so a rule is free to build something and then g
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 from insitu.analysis.access import keeps_position
 from insitu.analysis.loops import passed_operands, state_size
+from insitu.analysis.summaries import Summaries
 from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo.algebra import Bounds
 from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ir import Origin, in_order
-from insitu.hlo.ops import has_effect
+from insitu.hlo.ops import CHOICE, FALLBACK, has_effect
 from insitu.hlo.shape import Dims, tuple_shape
 from insitu.passes.rewrite import value_key
-
-CHOSEN = "chosen"  # the name of a branch that an editor made
-FALLBACK = "fallback"  # the name of a branch that only unusual inputs take
 
 
 def compact(x: Instruction) -> tuple[Instruction, Dims]:
@@ -41,14 +40,19 @@ class Editor(Builder):
         computation: Computation,
         owned: Collection[Instruction] = (),
         origin: Origin | None = None,
+        ranges: Mapping[Instruction, Bounds] | None = None,
+        caller: Instruction | None = None,
     ) -> None:
         super().__init__(origin)
-        self.computation, self.owned = computation, owned
+        self.computation, self.owned, self.caller = computation, owned, caller
         self.has_edited = self._is_unordered = False
         self.users = computation.users()
+        self.summaries = Summaries(ranges or {})
         self._known: dict[Hashable, Instruction] = {}
 
     def add(self, inst: Instruction) -> Instruction:
+        if inst.opcode == "convert" and inst.shape == inst.operands[0].shape:
+            return inst.operands[0]
         key = value_key(inst)
         if key not in self._known or self._known[key].operands != inst.operands:
             self._known[key] = inst
@@ -183,6 +187,7 @@ class Editor(Builder):
         order.remove(computation.root)
         computation.instructions, self._is_unordered = [*order, computation.root], False
         self.__dict__.pop("position", None)
+        self.summaries = Summaries(self.summaries.ranges)
 
     def choose(
         self,
@@ -212,10 +217,10 @@ class Editor(Builder):
                 is_second_use = bool(branches) and inst in cones[0]
                 like = with_own_bodies(inst) if is_second_use else inst
                 local[inst] = b.clone(like, [local[operand] for operand in inst.operands])
-            branches.append(b.finish(b.op("tuple", *(local[x] for x in values)), CHOSEN))
-        if fallback:
-            branches[1].name = FALLBACK
-        return self.elements(self.op("case", test, *taken, branch_computations=tuple(branches)))
+            branches.append(b.finish(b.op("tuple", *(local[x] for x in values)), "branch"))
+        made_for = FALLBACK if fallback else CHOICE
+        case = self.op("case", test, *taken, branch_computations=tuple(branches), made_for=made_for)
+        return self.elements(case)
 
     def _cone(
         self, values: Sequence[Instruction], moved: Collection[Instruction]
@@ -263,6 +268,20 @@ class Editor(Builder):
             inner.set_operand(body.root, number, inner.with_row(body.parameters[number], row, x))
         inner.finish_edits()
         return {x: self.element(loop, number) for x, number in numbers.items()}
+
+    def hand_out(
+        self, case: Instruction, branch: Computation, values: Iterable[Instruction]
+    ) -> dict[Instruction, Instruction]:
+        """Make a case give some values of one branch. They are zero if another is taken."""
+        numbers = {x: n for n, x in enumerate(dict.fromkeys(values), len(case.shape.elements))}
+        case.shape = tuple_shape([*case.shape.elements, *(x.shape for x in numbers)])
+        for each in case.called:
+            inner = Editor(each, origin=self.origin)
+            given = (x if each is branch else inner.full(x.shape, 0) for x in numbers)
+            inner.set_operands(each.root, [*each.root.operands, *given])
+            each.root.shape = case.shape
+            inner.finish_edits()
+        return {x: self.element(case, number) for x, number in numbers.items()}
 
     def element(self, control: Instruction, index: int) -> Instruction:
         return self.op("get-tuple-element", control, index=index)

@@ -13,6 +13,7 @@ from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ops import WITH_BODIES
 from insitu.hlo.shape import Dims
+from insitu.passes.editor import Editor, compact
 from insitu.passes.in_place.chains import (
     can_overwrite,
     elements_written,
@@ -20,11 +21,10 @@ from insitu.passes.in_place.chains import (
     since_common_version,
     versions,
 )
-from insitu.passes.in_place.editor import Editor, compact
 from insitu.passes.in_place.guarded import guard_updates, masked
-from insitu.passes.in_place.members import Change, Members, Use, members_of
 from insitu.passes.in_place.places import is_few, is_update, write_of
-from insitu.passes.in_place.reading import Reader
+from insitu.passes.in_place.reading import read_at
+from insitu.passes.in_place.taint import Change, Members, Use, members_of
 from insitu.passes.patterns import without_ones
 
 MAX_CHAIN = 64
@@ -137,7 +137,7 @@ def _confined(
     maker, number = _target_of(step)
     if maker is step:
         write = write_of(b, step)
-        wanted = Reader(b, write.place).read(b.broadcast(mask, step.shape.dims, axes))
+        wanted = read_at(b, write.place, b.broadcast(mask, step.shape.dims, axes))
         b.replace(step, new := masked(b, write, wanted, target).onto(b, target))
         return new
     b.set_operand(maker, number, target)

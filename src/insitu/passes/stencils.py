@@ -7,8 +7,8 @@ from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
 from insitu.hlo.attributes import Padding
 from insitu.hlo.shape import PRED
+from insitu.passes.editor import Editor
 from insitu.passes.in_place.chains import can_overwrite
-from insitu.passes.in_place.editor import Editor
 from insitu.passes.patterns import splat_value
 
 

@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-from insitu.analysis.combiners import identity_of
+from collections.abc import Sequence
+
 from insitu.analysis.loops import has_bodies, passed_operands, state_size
 from insitu.analysis.registers import is_large, is_small, runs_in_registers
+from insitu.analysis.summaries import has_index_rule
 from insitu.hlo import Computation, Instruction, Kind, kind_of
-from insitu.hlo.ops import UPDATES
+from insitu.hlo.algebra import load
+from insitu.hlo.ir import in_order
+from insitu.hlo.ops import FILLS, UPDATES, WITH_BODIES
+from insitu.passes.editor import Editor, parameters_for
+from insitu.passes.in_place.bodies import keeps_runs
 from insitu.passes.in_place.chains import can_overwrite, reads_little, uses
-from insitu.passes.in_place.editor import Editor, parameters_for
 from insitu.passes.in_place.places import as_result_of, is_few, is_update, place_of, written_size
-from insitu.passes.in_place.reading import Reader, can_read_through
-from insitu.passes.in_place.sparse import outline_of
-from insitu.passes.in_place.views import keeps_runs
+from insitu.passes.in_place.reading import read_at, tries_pairs
+from insitu.passes.in_place.replays import undone
 from insitu.passes.patterns import without_reshapes
 
 MAX_READS = 32
 MAX_CHAIN = 8
-MIN_REDUCED = 32  # elements for each one that matters, below which vectors are as fast
-
-
-def reduce_little(b: Editor) -> None:
-    """A sum under a one-hot mask, as in the gradient of a masked write, reads only that place."""
-    for inst in b.live(["reduce"]):
-        x, axes = inst.operands[0], inst.attrs["dimensions"]
-        if inst.shape.is_tuple or not is_large(x.shape) or x.opcode not in ("select", "multiply"):
-            continue
-        outline, identity = outline_of(b, x), identity_of(inst.attrs["to_apply"])
-        if len(outline.places) != 1 or outline.provisos or not outline.is_number(identity):
-            continue
-        (place,) = outline.places
-        if place.whole != x.shape.dims or place.size * MIN_REDUCED > x.shape.size:
-            continue
-        partial = [a for a in range(x.shape.rank) if a not in place.batching and place.greatest(a)]
-        in_order = list(place.batching) == list(range(len(place.batching)))
-        if place.boxes == 1 and in_order and set(partial) <= set(axes):
-            dims = [
-                size if a in place.batching else place.sizes[a]
-                for a, size in enumerate(place.whole)
-            ]
-            values = b.reshape(Reader(b, place, outline.unmade).read(x), dims)
-            b.replace(inst, b.op("reduce", values, inst.operands[1], **inst.attrs))
+MIN_UNREAD = 32  # elements of a fold for each one that is read
 
 
 def read_without_making(b: Editor) -> None:
@@ -49,9 +30,13 @@ def read_without_making(b: Editor) -> None:
     A proposal that is scored and then perhaps rejected is such an array.
     """
     for inst in b.live(backwards=True):
-        if inst.opcode == "reshape" or not is_large(inst.shape) or not can_read_through(inst):
+        if inst.opcode == "reshape" or not is_large(inst.shape):
             continue
-        found = uses(b, inst)
+        if inst.opcode == "broadcast" and is_small(inst.operands[0].shape):
+            continue
+        found = uses(b, inst) if has_index_rule(inst) else []
+        if kind_of(inst) is Kind.REDUCTION and not _is_better_in_part(b, inst):
+            continue
         reads = [user for user, view in found if reads_little(user, view)]
         bodies = [(user, view) for user, view in found if user not in reads]
         is_for_branch = len(bodies) == 1 and bodies[0][0].opcode == "case" and is_update(inst)
@@ -62,14 +47,26 @@ def read_without_making(b: Editor) -> None:
             boxes * sum(r.shape.size for r in reads), inst.shape
         ):
             continue
+        if not all(tries_pairs(boxes, read.shape.size) for read in reads):
+            continue
         if bodies and not _is_better_inside(b, inst):
             continue
-        for read in reads:
+        for read in (x for x in reads if x in b.users):  # One may have been only another's index.
             unmade = [inst, *_reshapes(read.operands[0])]
-            values = Reader(b, place_of(b, read), unmade).read(read.operands[0])
+            values = read_at(b, place_of(b, read), read.operands[0], unmade)
             b.replace(read, as_result_of(b, read, values))
         for control, view in bodies:
-            _make_inside(b, control, view)
+            _make_inside(b, control, [inst, *_reshapes(view)[::-1]])
+
+
+def _is_better_in_part(b: Editor, fold: Instruction) -> bool:
+    """Two reads might sum one element in two orders. A whole product has the faster kernels."""
+    found = uses(b, fold)
+    return (
+        len(found) == 1
+        and found[0][0].shape.size * MIN_UNREAD <= fold.shape.size
+        and reads_little(*found[0])
+    )
 
 
 def _reshapes(x: Instruction) -> list[Instruction]:
@@ -116,19 +113,52 @@ def _only_reads_little(computation: Computation, number: int) -> bool:
     return all(reads_little(*use) or _body_reads_little(*use) for use in found)
 
 
-def _make_inside(b: Editor, control: Instruction, view: Instruction) -> None:
-    """Move an instruction into the bodies that use it, where it may in turn not be made."""
-    update, numbers = without_reshapes(view), parameters_for(control, view)
-    given = [b.pass_in(control, operand) for operand in update.operands]
+def _make_inside(b: Editor, control: Instruction, code: Sequence[Instruction]) -> None:
+    """Move some work into the bodies that are given its last instruction."""
+    inputs = dict.fromkeys(x for inst in code for x in inst.operands if x not in code)
+    numbers, given = parameters_for(control, code[-1]), {x: b.pass_in(control, x) for x in inputs}
     for callee in control.called:
-        inner = Editor(callee)
-        twin = inner.clone(update, [callee.parameters[n] for n in given])
+        inner, local = Editor(callee), {x: callee.parameters[n] for x, n in given.items()}
+        inner.clone_all(code, local)
         for number in numbers:
             if inner.users[callee.parameters[number]]:
-                inner.replace(callee.parameters[number], inner.reshape(twin, view.shape.dims))
+                inner.replace(callee.parameters[number], local[code[-1]])
         inner.finish_edits()
-    unused = b.op("undefined", shape=view.shape)
-    b.set_operands(control, [unused if x is view else x for x in control.operands])
+    for number in numbers:
+        unused = b.op("undefined", shape=code[-1].shape)
+        b.set_operand(control, number + (control.opcode == "case"), unused)
+
+
+def slice_before_transposing(b: Editor) -> None:
+    """So that a transpose of which only slices are taken is not made whole."""
+    for inst in b.live(["transpose"]):
+        reads = list(b.users[inst])
+        if is_large(inst.shape) and all(read.opcode == "dynamic-slice" for read in reads):
+            for read in reads:
+                b.replace(read, read_at(b, place_of(b, read), inst, [inst]))
+
+
+def sink_masks(b: Editor) -> None:
+    """A body can see where a mask or a sparse array is zero only if it makes that itself."""
+    for control in b.live(WITH_BODIES):
+        count = state_size(control) if control.opcode == "loop" else 1
+        for x in dict.fromkeys(control.operands[count:]):
+            if not is_large(x.shape) or not has_index_rule(x) or x in control.operands[:count]:
+                continue
+            if any(y.opcode == "parameter" for y in in_order([x], _large_operands)):
+                continue
+            base = b.summaries.of(x).base
+            if base.build is not load and not any(is_large(each.shape) for each in base.arrays):
+                code = in_order([x], lambda y: [z for z in y.operands if _is_made_cheaply(b, z)])
+                _make_inside(b, control, code)
+
+
+def _large_operands(x: Instruction) -> list[Instruction]:
+    return [operand for operand in x.operands if not is_small(operand.shape)]
+
+
+def _is_made_cheaply(b: Editor, x: Instruction) -> bool:
+    return is_large(x.shape) and (x.opcode in FILLS or x not in b.summaries.of(x).base.arrays)
 
 
 def read_before_branching(b: Editor) -> None:
@@ -192,8 +222,4 @@ def _undone(b: Editor, first: Instruction, reader: Instruction) -> Instruction:
         if not (following := next((u for u in later if b.depends(reader, u)), None)):
             break
         chain.append(following)
-    version = chain[-1]
-    for update in reversed(chain):
-        place = place_of(b, update)
-        version = place.put(b, b.reshape(version, place.whole), place.take(b, update.operands[0]))
-    return version
+    return undone(b, reversed(chain), chain[-1], {})[-1]
