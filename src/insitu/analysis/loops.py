@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from insitu.hlo import Computation, Instruction
-from insitu.hlo.ops import FALLBACK, WITH_BODIES
+from insitu.hlo.ops import WITH_BODIES
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def result_bodies(control: Instruction) -> Sequence[Computation]:
 
 def usual_bodies(control: Instruction) -> Sequence[Computation]:
     """All but a branch that a pass has made for rare inputs."""
-    return control.called[:1] if control.attrs.get("made_for") == FALLBACK else control.called
+    return control.called[:1] if control.attrs.get("made_for") == "fallback" else control.called
 
 
 def state_size(loop: Instruction) -> int:

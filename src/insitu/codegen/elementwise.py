@@ -18,7 +18,6 @@ from insitu.codegen.formats import (
 from insitu.codegen.math import FUNCTIONS
 from insitu.codegen.values import Value, integer_like, intrinsic_suffix, same_lanes
 from insitu.hlo import Computation, DType, HloError, Instruction
-from insitu.hlo.ops import CONTRACTION
 from insitu.hlo.shape import F64, PRED, S32
 
 Rule = Callable[..., Value]
@@ -51,7 +50,7 @@ def emit_elementwise(inst: Instruction, operands: Sequence[Value]) -> Value:
     rule = _RULES.get(x.dtype.kind, {}).get(opcode)
     if rule is None:
         raise HloError(inst, f"insitu cannot compile this operation on {x.dtype}")
-    with x.f.exact(unless=CONTRACTION in inst.attrs):
+    with x.f.exact(unless="contraction" in inst.attrs):
         result = rule(*map(widen, operands))
     return narrow(result, dtype, plain_nan=opcode in _ARITHMETIC)
 

@@ -26,7 +26,7 @@ def keep_small_callouts_in_registers(module: Module) -> None:
     for computation in module.computations:
         for inst in computation.instructions:
             if is_callout(inst) and all(is_small(x.shape) for x in (inst, *inst.operands)):
-                inst.attrs["in_registers"] = "true"
+                inst.attrs["in_registers"] = True
 
 
 def emit_callout(binding: Value, pointers: Values) -> None:

@@ -29,8 +29,8 @@ from insitu.frontend import handler, lowering
 from insitu.frontend.marks import Mark, note_ticket
 from insitu.frontend.modules import compile_module
 from insitu.frontend.programs import Compiled
-from insitu.hlo.attributes import format_aliasing, format_ints
 from insitu.hlo.shape import tuple_shape
+from insitu.hlo.spellings import format_aliasing, format_ints
 
 DUMP_FOLDER = "xla_dump_to"
 _HOOK = "insitu"

@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax.extend import core
+import jax.extend.core
 
 from insitu import jax_internals
+
+core: Any = jax.extend.core  # The names that it exports differ between versions.
 
 
 @contextmanager

@@ -1,14 +1,19 @@
-"""How each attribute is spelt in HLO text. Attributes not listed here are kept as their text."""
+"""The attributes of instructions, and their types."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
-from insitu.hlo.groups import format_groups, parse_groups
-from insitu.hlo.shape import Dims, ShapeIndex
+from insitu.hlo.groups import Groups
+from insitu.hlo.shape import Array, Dims, Shape, ShapeIndex
+
+if TYPE_CHECKING:
+    from insitu.hlo.ir import Computation
+
+Aliasing = tuple[tuple[ShapeIndex, tuple[int, ShapeIndex]], ...]
+Direction = Literal["EQ", "NE", "GE", "GT", "LE", "LT"]
+FusionKind = Literal["kLoop", "kUpdate", "kOutput", "kCustom"]
+IN_A_FOLD = 0
 
 
 class Range(NamedTuple):
@@ -47,154 +52,117 @@ class ConvDims(NamedTuple):
     out: Dims  # batch, feature
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """`parse` raises ValueError for text that is not of this kind."""
+class Notes(TypedDict, total=False):
+    """What passes note for each other. The input's word for these is not taken."""
 
-    parse: Callable[[str], Any]
-    format: Callable[[Any], str]
-
-
-def _inside_braces(text: str) -> str:
-    if not (text.startswith("{") and text.endswith("}")):
-        raise ValueError("expected {...}")
-    return text[1:-1].strip()
-
-
-def parse_ints(text: str) -> Dims:
-    inside = _inside_braces(text)
-    return tuple(map(int, inside.split(","))) if inside else ()
+    # Of a product that may be contracted into a sum. Where that is a fold's, this is IN_A_FOLD,
+    # the fold's addition has it too, and the order of the terms decides.
+    contraction: int
+    in_bounds_dims: Dims  # along which a start needs no clamp
+    consumed_operands: Dims  # that a case's branches may overwrite
+    made_for: Literal["choice", "fallback"]  # a side of a select, or a second one for rare inputs
+    in_registers: bool  # a callout on small arrays
+    declared_shapes: tuple[tuple[Shape, ...], tuple[Shape, ...]]  # of a callout, as it was written
+    wanted_ranks: tuple[int, int]  # the part of a sorted row that is read
+    step: object  # of a transform on the CPU
+    library_call: object  # on a GPU
 
 
-def format_ints(values: Iterable[int]) -> str:
-    return "{" + ",".join(map(str, values)) + "}"
+class Attributes(Notes, total=False):
+    """Under their names in HLO text. The opcode table says which an opcode must have.
 
+    The type also settles how one is parsed and printed. Any that is not listed stays as its text.
+    """
 
-def _parse_bool(text: str) -> bool:
-    if text not in ("true", "false"):
-        raise ValueError("expected true or false")
-    return text == "true"
+    literal: Array
+    number: int
+    index: int
+    dimensions: Dims
 
+    # Elements
+    direction: Direction
+    type: str
+    order: str
+    exponent_bits: int
+    mantissa_bits: int
+    signs: Dims  # of a multiply-add's product and addend
 
-def _fields(text: str, separator: str, least: int, most: int) -> list[int]:
-    fields = [int(part) for part in text.split(separator)]
-    if not least <= len(fields) <= most:
-        raise ValueError(f"{text!r} has {len(fields)} fields")
-    return fields
+    # Moves and lookups
+    iota_dimension: int
+    slice: tuple[Range, ...]
+    padding: tuple[Padding, ...]
+    dynamic_slice_sizes: Dims
+    index_vector_dim: int
+    indices_are_sorted: bool
+    unique_indices: bool
+    slice_sizes: Dims
+    offset_dims: Dims
+    collapsed_slice_dims: Dims
+    start_index_map: Dims
+    operand_batching_dims: Dims
+    start_indices_batching_dims: Dims
+    update_window_dims: Dims
+    inserted_window_dims: Dims
+    scatter_dims_to_operand_dims: Dims
+    input_batching_dims: Dims
+    scatter_indices_batching_dims: Dims
 
+    # Products and windows
+    lhs_batch_dims: Dims
+    rhs_batch_dims: Dims
+    lhs_contracting_dims: Dims
+    rhs_contracting_dims: Dims
+    lhs_ragged_dims: Dims
+    rhs_group_dims: Dims
+    operand_precision: str
+    algorithm: str
+    window: tuple[WindowDim, ...]
+    dim_labels: ConvDims
+    feature_group_count: int
+    batch_group_count: int
 
-def _parse_ranges(text: str) -> tuple[Range, ...]:
-    parts = filter(None, (part.strip(" \t\r\n[]") for part in _inside_braces(text).split(",")))
-    return tuple(Range(*_fields(part, ":", 2, 3)) for part in parts)
+    # Routines
+    k: int
+    largest: bool
+    is_stable: bool
+    is_reverse: bool
+    num_carries: int
+    fft_type: Literal["FFT", "IFFT", "RFFT", "IRFFT"]
+    fft_length: Dims
+    lower: bool
+    left_side: bool
+    unit_diagonal: bool
+    transpose_a: Literal["NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"]
+    epsilon: float
+    feature_index: int
+    distribution: str
+    delta: int
 
+    # Calls
+    to_apply: Computation
+    calls: Computation
+    condition: Computation
+    body: Computation
+    select: Computation
+    scatter: Computation
+    true_computation: Computation
+    false_computation: Computation
+    branch_computations: tuple[Computation, ...]
+    called_computations: tuple[Computation, ...]
+    kind: FusionKind
+    custom_call_target: str
+    custom_call_has_side_effect: bool
+    api_version: str
+    backend_config: str
+    frontend_attributes: str
+    operand_layout_constraints: str
+    output_to_operand_aliasing: Aliasing
+    stored_transposed: bool  # a LAPACK call's matrices
 
-def _format_ranges(ranges: tuple[Range, ...]) -> str:
-    return "{" + ", ".join(f"[{r.start}:{r.limit}:{r.stride}]" for r in ranges) + "}"
-
-
-def _parse_padding(text: str) -> tuple[Padding, ...]:
-    return tuple(Padding(*_fields(part, "_", 2, 3)) for part in text.split("x") if part)
-
-
-_WINDOW_FIELDS = {
-    "size": ("size",),
-    "stride": ("stride",),
-    "pad": ("low", "high"),
-    "lhs_dilate": ("base_dilation",),
-    "rhs_dilate": ("window_dilation",),
-    "rhs_reversal": ("reversed",),
-}
-
-
-def _parse_window(text: str) -> tuple[WindowDim, ...]:
-    given = dict(part.split("=") for part in _inside_braces(text).split())
-    dims: list[dict[str, Any]] = [{} for _ in given["size"].split("x")] if "size" in given else []
-    for key, values in given.items():
-        if key not in _WINDOW_FIELDS:
-            raise ValueError(f"a window has no {key}")
-        for dim, value in zip(dims, values.split("x"), strict=True):
-            dim.update(zip(_WINDOW_FIELDS[key], map(int, value.split("_")), strict=True))
-    return tuple(WindowDim(**dim) for dim in dims)
-
-
-def _format_window(window: tuple[WindowDim, ...]) -> str:
-    parts = (
-        key + "=" + "x".join("_".join(str(int(getattr(d, n))) for n in names) for d in window)
-        for key, names in _WINDOW_FIELDS.items()
-    )
-    return "{" + " ".join(parts) + "}" if window else "{}"
-
-
-_CONV_LETTERS = ("bf", "oi", "bf")
-
-
-def _parse_conv_dims(text: str) -> ConvDims:
-    def axes(labels: str, letters: str) -> Dims:
-        return tuple(labels.index(c) for c in (*letters, *map(str, range(len(labels) - 2))))
-
-    parts = zip(re.split("_|->", text), _CONV_LETTERS, strict=True)
-    return ConvDims(*(axes(labels, letters) for labels, letters in parts))
-
-
-def _format_conv_dims(dims: ConvDims) -> str:
-    def labels(axes: Dims, letters: str) -> str:
-        return "".join((letters + "0123456789")[axes.index(axis)] for axis in range(len(axes)))
-
-    return "{}_{}->{}".format(*map(labels, dims, _CONV_LETTERS))
-
-
-Aliasing = tuple[tuple[ShapeIndex, tuple[int, ShapeIndex]], ...]
-_ALIAS = re.compile(r"(\{[\d, ]*\})\s*:\s*\(\s*(\d+)\s*,\s*(\{[\d, ]*\})[^)]*\)")
-
-
-def parse_aliasing(text: str) -> Aliasing:
-    """Pairs of an output's index and the operand, and index in it, whose memory it takes."""
-    if _ALIAS.sub("", _inside_braces(text)).strip(", \t\r\n"):
-        raise ValueError("expected {output index}: (operand, {index})")
-    found = _ALIAS.findall(text)
-    return tuple((parse_ints(out), (int(n), parse_ints(index))) for out, n, index in found)
-
-
-def format_aliasing(aliasing: Aliasing) -> str:
-    pairs = (f"{format_ints(out)}: ({n}, {format_ints(index)})" for out, (n, index) in aliasing)
-    return "{" + ", ".join(pairs) + "}"
-
-
-_INT_LISTS = """
-    dimensions dynamic_slice_sizes slice_sizes fft_length in_bounds_dims consumed_operands signs
-    lhs_contracting_dims rhs_contracting_dims lhs_batch_dims rhs_batch_dims
-    offset_dims collapsed_slice_dims start_index_map operand_batching_dims
-    start_indices_batching_dims update_window_dims inserted_window_dims
-    scatter_dims_to_operand_dims input_batching_dims scatter_indices_batching_dims
-    lhs_ragged_dims rhs_group_dims
-"""
-_INTS = """
-    index iota_dimension index_vector_dim feature_group_count batch_group_count k
-    exponent_bits mantissa_bits num_carries feature_index delta channel_id contraction
-"""
-_BOOLS = """
-    indices_are_sorted unique_indices is_stable largest lower left_side unit_diagonal
-    custom_call_has_side_effect is_reverse use_global_device_ids
-"""
-
-SPELLINGS: dict[str, Spelling] = {
-    **dict.fromkeys(_INT_LISTS.split(), Spelling(parse_ints, format_ints)),
-    **dict.fromkeys(_INTS.split(), Spelling(int, str)),
-    **dict.fromkeys(_BOOLS.split(), Spelling(_parse_bool, lambda flag: str(flag).lower())),
-    "epsilon": Spelling(float, repr),
-    **dict.fromkeys(
-        ["replica_groups", "source_target_pairs"], Spelling(parse_groups, format_groups)
-    ),
-    "slice": Spelling(_parse_ranges, _format_ranges),
-    "padding": Spelling(_parse_padding, lambda ps: "x".join("_".join(map(str, p)) for p in ps)),
-    "window": Spelling(_parse_window, _format_window),
-    "dim_labels": Spelling(_parse_conv_dims, _format_conv_dims),
-    "custom_call_target": Spelling(lambda text: text.strip('"'), '"{}"'.format),
-    "output_to_operand_aliasing": Spelling(parse_aliasing, format_aliasing),
-}
-
-COMPUTATION_ATTRIBUTES = frozenset(
-    {"to_apply", "calls", "condition", "body", "select", "scatter"}
-    | {"true_computation", "false_computation"}
-)
-COMPUTATION_LIST_ATTRIBUTES = frozenset(["branch_computations", "called_computations"])
+    # Among devices
+    replica_groups: Groups
+    source_target_pairs: Groups
+    channel_id: int
+    use_global_device_ids: bool
+    is_host_transfer: str
+    tag: int  # that a posted transfer and its peer share

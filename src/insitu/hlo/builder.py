@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from insitu.hlo.attributes import Range
-from insitu.hlo.ir import Computation, Instruction, Origin
-from insitu.hlo.ops import OPS
+from insitu.hlo.attributes import Attributes, Direction, Range
+from insitu.hlo.ir import Computation, Instruction, Origin, with_callees
+from insitu.hlo.ops import OPS, WITH_BODIES
 from insitu.hlo.shape import DTYPE_OF_NUMPY, S32, Array, DType, Shape, array_shape
 
 Values = Sequence[Instruction]
@@ -29,25 +29,30 @@ class Builder:
         return inst
 
     def op(
-        self, opcode: str, *operands: Instruction, shape: Shape | None = None, **attrs: Any
+        self,
+        opcode: str,
+        *operands: Instruction,
+        shape: Shape | None = None,
+        **attrs: Unpack[Attributes],
     ) -> Instruction:
         """Add an instruction. `shape` is needed only where the operands do not settle it."""
         op = OPS[opcode]
         declared = shape or (operands[0].shape if operands else array_shape(S32))
-        inst = Instruction(opcode, declared, [*operands], {**op.defaults, **attrs}, opcode)
+        inst = Instruction(opcode, declared, [*operands], op.defaults | attrs, opcode)
         inst.origin = self.origin
         inst.shape = op.infer(inst)
         return self.add(inst)
 
     def clone(self, inst: Instruction, operands: Iterable[Instruction]) -> Instruction:
         """Add the same operation on other operands of the same shapes."""
-        attrs, origin = dict(inst.attrs), inst.origin or self.origin
+        attrs, origin = inst.attrs.copy(), inst.origin or self.origin
         return self.add(Instruction(inst.opcode, inst.shape, [*operands], attrs, inst.name, origin))
 
-    def amended(self, inst: Instruction, operands: Values, **changes: Any) -> Instruction:
+    def amended(
+        self, inst: Instruction, operands: Values, **changes: Unpack[Attributes]
+    ) -> Instruction:
         """Add the same operation with some of its attributes changed."""
-        attrs: dict[str, Any] = inst.attrs | changes
-        return self.op(inst.opcode, *operands, **attrs)
+        return self.op(inst.opcode, *operands, **inst.attrs | changes)
 
     def inline(self, computation: Computation, arguments: Values) -> Instruction:
         """Add a computation's instructions, and return its result. Loops get their own bodies."""
@@ -65,7 +70,7 @@ class Builder:
                 values[inst] = self.clone(with_own_bodies(inst), operands)
 
     def parameter(self, shape: Shape, name: str = "parameter") -> Instruction:
-        attrs = {"number": len(self.parameters)}
+        attrs: Attributes = {"number": len(self.parameters)}
         self.parameters.append(Instruction("parameter", shape, [], attrs, name, self.origin))
         self.instructions.append(self.parameters[-1])
         return self.parameters[-1]
@@ -135,7 +140,7 @@ class Builder:
     def convert(self, x: Instruction, dtype: DType) -> Instruction:
         return x if x.shape.dtype is dtype else self.op("convert", x, shape=array_shape(dtype))
 
-    def compare(self, direction: str, x: Instruction, y: Instruction) -> Instruction:
+    def compare(self, direction: Direction, x: Instruction, y: Instruction) -> Instruction:
         return self.op("compare", x, y, direction=direction)
 
     def select(self, test: Instruction, x: Instruction, y: Instruction) -> Instruction:
@@ -192,11 +197,7 @@ def copy_computation(computation: Computation) -> Computation:
 
 def with_own_bodies(inst: Instruction) -> Instruction:
     """Passes edit the bodies of a `loop` or `case` in place, so no two may share one."""
-    own: dict[str, Any]
-    if inst.opcode == "loop":
-        own = {key: copy_computation(inst.attrs[key]) for key in ("condition", "body")}
-    elif inst.opcode == "case":
-        own = {"branch_computations": tuple(map(copy_computation, inst.called))}
-    else:
+    if inst.opcode not in WITH_BODIES:
         return inst
-    return Instruction(inst.opcode, inst.shape, [], inst.attrs | own, inst.name, inst.origin)
+    attrs = with_callees(inst.attrs, copy_computation)
+    return Instruction(inst.opcode, inst.shape, [], attrs, inst.name, inst.origin)

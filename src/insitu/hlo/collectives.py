@@ -142,7 +142,7 @@ def finished(start: Instruction) -> Instruction:
     """The instruction that does at once what a `-start` begins."""
     is_direct = start.opcode == "all-reduce-start" and is_flat(start.shape)
     require(start, is_direct or len(start.shape.elements) > 1, "must give operands and results")
-    shape, attrs = start.shape if is_direct else start.shape.elements[1], dict(start.attrs)
+    shape, attrs = start.shape if is_direct else start.shape.elements[1], start.attrs.copy()
     opcode = without_start(start)
     if opcode == "async":
         opcode, attrs = "call", {"to_apply": attrs["calls"]}

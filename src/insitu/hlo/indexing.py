@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
 
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.ir import Computation, Instruction
 from insitu.hlo.shape import Dims, other_axes
 
@@ -40,10 +42,10 @@ class Windows:
     def batch_axes(self) -> Dims:
         return other_axes(len(self.window_axes) + len(self.indices_axes), self.window_axes)
 
-    def attributes(self, opcode: str) -> dict[str, Any]:
+    def attributes(self, opcode: str) -> Attributes:
         """Those of a gather or a scatter with these windows."""
         names = _GATHER_NAMES if opcode == "gather" else _SCATTER_NAMES
-        return dict(zip(names, astuple(self), strict=False))
+        return cast(Attributes, dict(zip(names, vars(self).values(), strict=False)))
 
     def sizes(self, windowed_dims: Dims) -> Dims:
         """The size of one window along each axis of the operand."""
@@ -67,7 +69,7 @@ _SCATTER_NAMES = (
 def windows_of(inst: Instruction) -> Windows:
     names = _GATHER_NAMES if inst.opcode == "gather" else _SCATTER_NAMES
     indices = inst.operands[len(inst.operands) // 2]
-    numbers: list[Any] = [inst.attrs[name] for name in names]
+    numbers: list[Any] = [inst.attrs.get(name) for name in names]
     numbers += inst.operands[0].shape.rank, indices.shape.rank
     return Windows(*numbers)
 
@@ -92,13 +94,28 @@ class DotSide:
     contracting: Dims
     free: Dims
 
+    def moved(self, to: Callable[[int], int]) -> DotSide:
+        return DotSide(*(tuple(map(to, axes)) for axes in vars(self).values()))
+
 
 def dot_sides(inst: Instruction) -> tuple[DotSide, DotSide]:
-    def side(name: str, operand: Instruction) -> DotSide:
-        batch, summed = inst.attrs[f"{name}_batch_dims"], inst.attrs[f"{name}_contracting_dims"]
-        return DotSide(batch, summed, other_axes(operand.shape.rank, batch, summed))
+    def side(x: Instruction, batch: Dims, summed: Dims) -> DotSide:
+        return DotSide(batch, summed, other_axes(x.shape.rank, batch, summed))
 
-    return side("lhs", inst.operands[0]), side("rhs", inst.operands[1])
+    attrs = inst.attrs
+    return (
+        side(inst.operands[0], attrs["lhs_batch_dims"], attrs["lhs_contracting_dims"]),
+        side(inst.operands[1], attrs["rhs_batch_dims"], attrs["rhs_contracting_dims"]),
+    )
+
+
+def dot_attributes(like: Instruction, left: DotSide, right: DotSide) -> Attributes:
+    return like.attrs | Attributes(
+        lhs_batch_dims=left.batch,
+        lhs_contracting_dims=left.contracting,
+        rhs_batch_dims=right.batch,
+        rhs_contracting_dims=right.contracting,
+    )
 
 
 def group_size_axes(inst: Instruction) -> Dims:

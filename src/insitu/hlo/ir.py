@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 from insitu.errors import Error
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.shape import Array, Shape, ShapeIndex
 
 QUOTED_COLUMNS = 160
@@ -48,12 +49,12 @@ class Origin:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Instruction:
-    """One operation. `attrs` holds its attributes under their names in HLO text."""
+    """One operation."""
 
     opcode: str
     shape: Shape
     operands: list[Instruction]
-    attrs: dict[str, Any]
+    attrs: Attributes
     name: str
     origin: Origin | None = None
     control_predecessors: tuple[Instruction, ...] = ()
@@ -74,8 +75,7 @@ class Instruction:
     @property
     def literal(self) -> Array:
         """The value of a constant."""
-        value: Array = self.attrs["literal"]
-        return value
+        return self.attrs["literal"]
 
     @property
     def source(self) -> str | None:
@@ -129,6 +129,17 @@ class Module:
     def computations(self) -> list[Computation]:
         """Every computation that the entry reaches, each after those that it calls."""
         return callees_first(self.entry)
+
+
+def with_callees(attrs: Attributes, change: Callable[[Computation], Computation]) -> Attributes:
+    """With another computation in place of each that they name."""
+
+    def changed(value: object) -> object:
+        if type(value) is tuple and value and type(value[0]) is Computation:
+            return tuple(map(change, value))
+        return change(value) if type(value) is Computation else value
+
+    return cast(Attributes, {key: changed(value) for key, value in attrs.items()})
 
 
 def callees_first(top: Computation) -> list[Computation]:

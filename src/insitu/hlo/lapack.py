@@ -11,7 +11,6 @@ from insitu.hlo.ir import HloError, Instruction
 from insitu.hlo.shape import DTYPES, S32, Dims, DType, Shape
 
 # Set on a call whose matrices are the transposes of the ones it means, as LAPACK stores them.
-TRANSPOSED = "stored_transposed"
 LETTERS = {"s": DTYPES["f32"], "d": DTYPES["f64"], "c": DTYPES["c64"], "z": DTYPES["c128"]}
 COMPLEX_NAMES = {"orgqr": "ungqr", "ormqr": "unmqr", "syevd": "heevd", "sytrd": "hetrd"}
 
@@ -95,7 +94,7 @@ class LapackCall:
         routine, dtype = TARGETS[inst.attrs["custom_call_target"]]
         batch, sizes = _match_shapes(inst, SIGNATURES[routine], dtype)
         options = _parse_options(inst, SIGNATURES[routine])
-        call = LapackCall(routine, dtype, batch, sizes, *options, TRANSPOSED in inst.attrs)
+        call = LapackCall(routine, dtype, batch, sizes, *options, "stored_transposed" in inst.attrs)
         if not call._sizes_agree():
             raise HloError(
                 inst, f"the sizes of its arrays do not suit {routine} with these options"
@@ -126,7 +125,7 @@ class LapackCall:
 def _match_shapes(
     inst: Instruction, signature: Signature, dtype: DType
 ) -> tuple[Dims, dict[str, int]]:
-    is_transposed, is_complex = TRANSPOSED in inst.attrs, dtype.kind == "complex"
+    is_transposed, is_complex = "stored_transposed" in inst.attrs, dtype.kind == "complex"
     results = (is_complex and signature.complex_results) or signature.results
     patterns = f"{signature.operands} {results}".split()
     shapes = [*(x.shape for x in inst.operands), *(inst.shape.elements or [inst.shape])]

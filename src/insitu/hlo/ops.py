@@ -17,11 +17,12 @@ Beside XLA's opcodes it has some that passes create:
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from insitu.hlo import collectives, index_rules, window_rules
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.index_rules import IndexRule
 from insitu.hlo.infer import among_devices, checks, elements, folds, movement, routines, structure
 from insitu.hlo.ir import Instruction
@@ -50,7 +51,7 @@ class Op:
     arity: range
     infer: checks.Rule
     required: tuple[str, ...] = ()
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Attributes = field(default_factory=lambda: Attributes())
     cost: int = 1  # of one element, in additions
     commutative: bool = False
     effect: bool = False  # runs even if nothing uses it, and in order with other effects
@@ -90,18 +91,14 @@ def _each(names: str, op: Op) -> dict[str, Op]:
     return dict.fromkeys(names.split(), op)
 
 
-def _empty(*names: str) -> dict[str, Any]:
-    return dict.fromkeys(names, ())
-
-
 _FUNCTIONS = """
     exponential exponential-minus-one exp2 log log-plus-one log2 logistic cbrt
     sine cosine tan tanh sinh cosh asin acos asinh acosh atanh
 """
 _ONE, _TWO = exactly(1), exactly(2)
 _ALONG_AXIS, _BATCH_NORM = ("dimensions", "to_apply"), ("epsilon", "feature_index")
-_DOT_DEFAULTS = _empty(
-    "lhs_batch_dims", "lhs_contracting_dims", "rhs_batch_dims", "rhs_contracting_dims"
+_DOT_DEFAULTS = Attributes(
+    lhs_batch_dims=(), lhs_contracting_dims=(), rhs_batch_dims=(), rhs_contracting_dims=()
 )
 _LOOP = structured(Kind.CONTROL, _ONE, structure.while_loop, "condition", "body")
 SPARSE_PRODUCT_TARGET = "cpu_csr_sparse_dense_ffi"  # (entries, row starts, columns, dense)
@@ -199,13 +196,13 @@ OPS: dict[str, Op] = {
     "convert": Op(Kind.ELEMENTWISE, _ONE, elements.convert),
     "bitcast-convert": Op(Kind.ELEMENTWISE, _ONE, elements.bitcast_convert),
     "iota": Op(Kind.GENERATOR, exactly(0), movement.iota, ("iota_dimension",)),
-    "broadcast": Op(Kind.MOVEMENT, _ONE, movement.broadcast, defaults=_empty("dimensions")),
+    "broadcast": Op(Kind.MOVEMENT, _ONE, movement.broadcast, defaults=Attributes(dimensions=())),
     "reshape": Op(Kind.MOVEMENT, _ONE, movement.reshape),
     "transpose": Op(Kind.MOVEMENT, _ONE, movement.transpose, ("dimensions",)),
     "reverse": Op(Kind.MOVEMENT, _ONE, movement.reverse, ("dimensions",)),
     "slice": Op(Kind.MOVEMENT, _ONE, movement.static_slice, ("slice",)),
     "concatenate": Op(Kind.MOVEMENT, at_least(1), movement.concatenate, ("dimensions",)),
-    "pad": Op(Kind.MOVEMENT, _TWO, movement.pad, defaults=_empty("padding")),
+    "pad": Op(Kind.MOVEMENT, _TWO, movement.pad, defaults=Attributes(padding=())),
     "dynamic-slice": Op(Kind.LOOKUP, at_least(1), movement.dynamic_slice, ("dynamic_slice_sizes",)),
     "gather": Op(
         Kind.LOOKUP,
@@ -218,7 +215,7 @@ OPS: dict[str, Op] = {
             "index_vector_dim",
             "slice_sizes",
         ),
-        _empty("operand_batching_dims", "start_indices_batching_dims"),
+        Attributes(operand_batching_dims=(), start_indices_batching_dims=()),
     ),
     "dynamic-update-slice": Op(Kind.UPDATE, at_least(2), movement.dynamic_update_slice),
     "scatter": Op(
@@ -229,11 +226,11 @@ OPS: dict[str, Op] = {
             *("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims"),
             *("index_vector_dim", "to_apply"),
         ),
-        _empty("input_batching_dims", "scatter_indices_batching_dims"),
+        Attributes(input_batching_dims=(), scatter_indices_batching_dims=()),
     ),
     "reduce": Op(Kind.REDUCTION, at_least(2), folds.reduce, ("dimensions", "to_apply")),
     "reduce-window": Op(
-        Kind.REDUCTION, at_least(2), folds.reduce_window, ("to_apply",), _empty("window")
+        Kind.REDUCTION, at_least(2), folds.reduce_window, ("to_apply",), Attributes(window=())
     ),
     "dot": Op(Kind.REDUCTION, _TWO, folds.dot, defaults=_DOT_DEFAULTS),
     "convolution": Op(
@@ -244,7 +241,11 @@ OPS: dict[str, Op] = {
         {"window": (), "feature_group_count": 1, "batch_group_count": 1},
     ),
     "select-and-scatter": Op(
-        Kind.WHOLE, exactly(3), folds.select_and_scatter, ("select", "scatter"), _empty("window")
+        Kind.WHOLE,
+        exactly(3),
+        folds.select_and_scatter,
+        ("select", "scatter"),
+        Attributes(window=()),
     ),
     "sort": Op(Kind.WHOLE, at_least(1), routines.sort, ("dimensions", "to_apply")),
     "topk": Op(Kind.WHOLE, _ONE, routines.top_k, ("k",), {"largest": True}),
@@ -256,7 +257,9 @@ OPS: dict[str, Op] = {
         _TWO,
         routines.triangular_solve,
         defaults={
-            **dict.fromkeys(["left_side", "lower", "unit_diagonal"], False),
+            "left_side": False,
+            "lower": False,
+            "unit_diagonal": False,
             "transpose_a": "NO_TRANSPOSE",
         },
     ),
@@ -280,7 +283,7 @@ OPS: dict[str, Op] = {
         exactly(3),
         folds.ragged_dot,
         ("lhs_ragged_dims",),
-        _DOT_DEFAULTS | _empty("rhs_group_dims"),
+        _DOT_DEFAULTS | Attributes(rhs_group_dims=()),
     ),
     "rng-bit-generator": Op(Kind.WHOLE, _ONE, routines.bit_generator, ("algorithm",)),
     "get-dimension-size": Op(Kind.WHOLE, _ONE, structure.dimension_size, ("dimensions",)),
@@ -332,13 +335,6 @@ TAKE_DECLARED_SHAPE = frozenset(
     {"broadcast", "reshape", "iota", "undefined", "convert", "bitcast-convert"}
     | {"dot", "ragged-dot", "convolution"}
 )
-
-# The attribute of a product that may be contracted into a sum. Where that is a fold's, the fold's
-# addition has it too, and the order of the terms decides.
-CONTRACTION, IN_A_FOLD = "contraction", 0
-
-# What a pass's own `case` is `made_for`: one side of a select, or a second branch for rare inputs.
-CHOICE, FALLBACK = "choice", "fallback"
 
 PRODUCTS = ("dot", "convolution")
 READS = ("slice", "dynamic-slice", "gather")  # touch only a part of their first operand

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, cast
 
-from insitu.hlo import attributes
+from insitu.hlo import spellings
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.frames import Frames
 from insitu.hlo.growth import Growth
 from insitu.hlo.ir import Computation, Document, Instruction, Module, Origin
@@ -52,7 +53,7 @@ class _Parser(Scanner):
         self.computations: dict[str, Computation] = {}
         self.scope: dict[str, Instruction] = {}
         self.known_shapes: dict[str, Shape] = {}
-        self.known_attributes: dict[tuple[str, ...], dict[str, Any]] = {}
+        self.known_attributes: dict[tuple[str, ...], Attributes] = {}
         self.known_sources: dict[str | None, str | None] = {None: None}
         self.header = self.accept(_HEADER)
         self.options = {key: value for key, value, _ in self.raw_attributes()}
@@ -70,7 +71,7 @@ class _Parser(Scanner):
             if self.accept(END):
                 break
         try:
-            aliases = attributes.parse_aliasing(attrs.pop("input_output_alias", "{}"))
+            aliases = spellings.parse_aliasing(attrs.pop("input_output_alias", "{}"))
         except ValueError as error:
             self.fail(f"bad input_output_alias: {error}", 0)
         attrs.pop("entry_computation_layout", None)  # The entry itself says the same.
@@ -112,7 +113,7 @@ class _Parser(Scanner):
             if operands is not None:
                 self.at, origin = line.end(), Origin(self.document, offset, self.source(metadata))
                 return Instruction(
-                    opcode, self.known_shapes[shape], operands, {**attrs}, name, origin
+                    opcode, self.known_shapes[shape], operands, attrs.copy(), name, origin
                 )
         inst = self.read_instruction(name, offset)
         if self.at == line.end() and not inst.control_predecessors and "metadata" not in rest:
@@ -142,7 +143,7 @@ class _Parser(Scanner):
             self.fail(f"%{name}: unknown opcode {opcode!r}", head.start())
         if is_inferred and not _operands_settle_shape(opcode):
             self.fail(f"%{name}: the shape of a {opcode} must be stated", head.start())
-        inst = Instruction(opcode, shape, [], dict(OPS[opcode].defaults), name)
+        inst = Instruction(opcode, shape, [], OPS[opcode].defaults.copy(), name)
         if opcode in _TAKE_TEXT:
             end = self.at if self.accept(_UNNESTED) else self.skip_to_closing_bracket()
             text = self.text[head.end() : end - 1]
@@ -162,7 +163,7 @@ class _Parser(Scanner):
             elif key == "control-predecessors":
                 inst.control_predecessors = self.look_up_all(self.scope, text, at)
             elif key not in ("literal", "number"):
-                inst.attrs[key] = self.attribute(key, text, at)
+                inst.attrs |= cast(Attributes, {key: self.attribute(key, text, at)})
         inst.origin = Origin(self.document, offset, source)
         if is_inferred:
             inst.shape = result_shape(inst)
@@ -207,14 +208,14 @@ class _Parser(Scanner):
             self.fail(f"%{missing.args[0]} is not defined above this line", at)
 
     def attribute(self, key: str, text: str, at: int) -> Any:
-        if key in attributes.COMPUTATION_LIST_ATTRIBUTES:
+        if key in spellings.COMPUTATION_LIST_ATTRIBUTES:
             return self.look_up_all(self.computations, text, at)
-        if key in attributes.COMPUTATION_ATTRIBUTES:
+        if key in spellings.COMPUTATION_ATTRIBUTES:
             found = self.look_up_all(self.computations, text, at)
             return found[0] if len(found) == 1 else self.fail(f"{key} takes one computation", at)
-        if key not in attributes.SPELLINGS:
+        if key not in spellings.SPELLINGS:
             return text
         try:
-            return attributes.SPELLINGS[key].parse(text)
+            return spellings.SPELLINGS[key].parse(text)
         except ValueError as error:
             self.fail(f"bad {key}: {error}", at)

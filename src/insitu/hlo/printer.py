@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
-from insitu.hlo import attributes
+from insitu.hlo import spellings
 from insitu.hlo.ir import Computation, Instruction, Module, callees_first
 from insitu.hlo.literals import format_literal
 from insitu.hlo.ops import OPS
@@ -18,7 +18,7 @@ Names = dict[Any, str]
 def format_module(module: Module) -> str:
     header = dict(module.attrs)
     if module.aliases:
-        header["input_output_alias"] = attributes.format_aliasing(tuple(module.aliases.items()))
+        header["input_output_alias"] = spellings.format_aliasing(tuple(module.aliases.items()))
     computations = module.computations
     names = _unique_names(computations)
     parts = [f"HloModule {module.name}" + "".join(f", {k}={v}" for k, v in header.items())]
@@ -66,7 +66,7 @@ def _unique_names(things: Iterable[Computation | Instruction]) -> Names:
 def _format_shape(shape: Shape) -> str:
     if shape.is_tuple:
         return f"({', '.join(map(_format_shape, shape.elements))})"
-    return str(shape) + (attributes.format_ints(shape.layout) if shape.layout else "")
+    return str(shape) + (spellings.format_ints(shape.layout) if shape.layout else "")
 
 
 def _format_instruction(inst: Instruction, local: Names, computations: Names) -> str:
@@ -77,7 +77,7 @@ def _format_instruction(inst: Instruction, local: Names, computations: Names) ->
             inside = format_literal(value)
         elif key == "number":
             inside = str(value)
-        elif key not in defaults or value != defaults[key]:
+        elif (key, value) not in defaults.items():
             trailing.append(f", {key}={_format_attribute(key, value, computations)}")
     if inst.control_predecessors:
         earlier = ", ".join(local[other] for other in inst.control_predecessors)
@@ -86,11 +86,11 @@ def _format_instruction(inst: Instruction, local: Names, computations: Names) ->
 
 
 def _format_attribute(key: str, value: Any, computations: Names) -> str:
-    if key in attributes.COMPUTATION_ATTRIBUTES:
+    if key in spellings.COMPUTATION_ATTRIBUTES:
         return computations[value]
-    if key in attributes.COMPUTATION_LIST_ATTRIBUTES:
+    if key in spellings.COMPUTATION_LIST_ATTRIBUTES:
         return "{" + ", ".join(computations[each] for each in value) + "}"
-    return attributes.SPELLINGS[key].format(value) if key in attributes.SPELLINGS else str(value)
+    return spellings.SPELLINGS[key].format(value) if key in spellings.SPELLINGS else str(value)
 
 
 def _format_source(source: str | None) -> str:

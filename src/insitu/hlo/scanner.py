@@ -6,9 +6,9 @@ import re
 from typing import NoReturn
 
 from insitu.errors import Error
-from insitu.hlo.attributes import parse_ints
 from insitu.hlo.ir import Document, Origin
 from insitu.hlo.shape import DTYPES, Shape, tuple_shape
+from insitu.hlo.spellings import parse_ints
 
 MAX_TUPLE_DEPTH = 64
 MAX_RANK = 32

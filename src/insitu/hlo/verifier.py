@@ -6,11 +6,11 @@ import math
 from typing import NamedTuple
 
 from insitu.errors import Error
-from insitu.hlo.attributes import COMPUTATION_ATTRIBUTES, COMPUTATION_LIST_ATTRIBUTES
 from insitu.hlo.infer.checks import require
 from insitu.hlo.ir import Computation, HloError, Instruction, Module
 from insitu.hlo.ops import AMONG_DEVICES, MANY, OPS, TAKE_DECLARED_SHAPE, Kind, overwritten_operands
 from insitu.hlo.shape import Shape, ShapeIndex
+from insitu.hlo.spellings import COMPUTATION_ATTRIBUTES, COMPUTATION_LIST_ATTRIBUTES
 
 MAX_NESTING = 48  # of loops, branches and the functions of reductions
 MAX_CALL_DEPTH = 160  # of those and calls together

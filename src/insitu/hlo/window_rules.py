@@ -8,8 +8,6 @@ from insitu.hlo.algebra import Expr, Index, any_index, both, holds, inside
 from insitu.hlo.index_rules import ALWAYS, Integers, Read, name_of
 from insitu.hlo.ir import Instruction
 
-_GROUPED = "feature", "batch"
-
 
 def _under_window(
     inst: Instruction, index: Sequence[Expr], dims: Sequence[int]
@@ -35,7 +33,8 @@ def convolution(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     taps, at, when = _under_window(inst, place, [image[axis] for axis in labels.lhs[2:]])
     features, depth = (kernel[axis] for axis in labels.rhs[:2])
     (channel,) = any_index((depth,), f"channel {name_of(inst)}")
-    group, part = (feature // (features // inst.attrs[f"{x}_group_count"]) for x in _GROUPED)
+    counts = inst.attrs["feature_group_count"], inst.attrs["batch_group_count"]
+    group, part = (feature // (features // count) for count in counts)
     left = batch + part * inst.shape.dims[labels.out[0]], channel + group * depth, *at
     turns = zip(taps, inst.attrs["window"], strict=True)
     right = feature, channel, *(w.size - 1 - k if w.reversed else k for k, w in turns)

@@ -10,18 +10,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import Any
 
 from insitu.analysis.combiners import plain_opcode
 from insitu.analysis.loops import state_size
 from insitu.hlo import Builder, Computation, Instruction, Module
+from insitu.hlo.attributes import IN_A_FOLD
 from insitu.hlo.builder import build
-from insitu.hlo.ops import CONTRACTION, IN_A_FOLD
 from insitu.hlo.shape import F32, F64
 
 Path = list[Instruction]  # a product, any reshapes and negations of it, and what takes those
 _SUMS = ("add", "subtract")
-_FOLDED: dict[str, Any] = {CONTRACTION: IN_A_FOLD}
 
 
 def choose_contractions(module: Module) -> None:
@@ -35,22 +33,22 @@ def choose_contractions(module: Module) -> None:
         waits = _waits(computation, carried.get(computation, []))
         for taker, products in offered.items():
             if taker.opcode in _SUMS:
-                max(products, key=waits.__getitem__).attrs[CONTRACTION] = next(numbers)
+                max(products, key=waits.__getitem__).attrs["contraction"] = next(numbers)
             elif taker.opcode == "reduce" and plain_opcode(taker.attrs["to_apply"]) == "add":
                 taker.attrs["to_apply"] = _contracting_sum(taker)
                 for product in (x for x in products if x.shape.rank):
-                    product.attrs[CONTRACTION] = IN_A_FOLD
+                    product.attrs["contraction"] = IN_A_FOLD
 
 
 def sum_of_products(b: Builder, x: Instruction, y: Instruction, axes: Iterable[int]) -> Instruction:
     """What is left of a dot, whose products nothing can observe."""
-    terms, zero = b.op("multiply", x, y, **_FOLDED), b.full(x.shape.with_dims(()), 0)
+    terms, zero = b.op("multiply", x, y, contraction=IN_A_FOLD), b.full(x.shape.with_dims(()), 0)
     return b.op("reduce", terms, zero, dimensions=tuple(axes), to_apply=_contracting_sum(terms))
 
 
 def _contracting_sum(like: Instruction) -> Computation:
     scalars = [like.shape.with_dims(())] * 2
-    return build(scalars, lambda b, xs: b.op("add", *xs, **_FOLDED), "add", like.origin)
+    return build(scalars, lambda b, xs: b.op("add", *xs, contraction=IN_A_FOLD), "add", like.origin)
 
 
 def contract(module: Module) -> None:
@@ -59,8 +57,8 @@ def contract(module: Module) -> None:
     copies = defaultdict[int, list[Path]](list)
     for computation in module.computations:
         for inst in computation.instructions:
-            if inst.attrs.get(CONTRACTION, IN_A_FOLD) != IN_A_FOLD:
-                copies[inst.attrs.pop(CONTRACTION)].append(paths.get(inst, [inst]))
+            if inst.attrs.get("contraction", IN_A_FOLD) != IN_A_FOLD:
+                copies[inst.attrs.pop("contraction")].append(paths.get(inst, [inst]))
     pairs = {
         path[-1]: path
         for group in copies.values()

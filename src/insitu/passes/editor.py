@@ -11,17 +11,18 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Unpack
 
 from insitu.analysis.access import keeps_position
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.analysis.summaries import Summaries
 from insitu.hlo import Builder, Computation, Instruction
 from insitu.hlo.algebra import Bounds
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ir import Origin, in_order
-from insitu.hlo.ops import CHOICE, FALLBACK, has_effect
-from insitu.hlo.shape import Dims, tuple_shape
+from insitu.hlo.ops import has_effect
+from insitu.hlo.shape import Dims, Shape, tuple_shape
 from insitu.passes.rewrite import value_key
 
 
@@ -87,10 +88,16 @@ class Editor(Builder):
         source, varying = compact(x)
         return self.broadcast(source, (x.shape.dims[a] for a in axes), map(axes.index, varying))
 
-    def map(self, opcode: str, *operands: Instruction, **attrs: Any) -> Instruction:
+    def map(
+        self,
+        opcode: str,
+        *operands: Instruction,
+        shape: Shape | None = None,
+        **attrs: Unpack[Attributes],
+    ) -> Instruction:
         """An elementwise operation that computes each distinct element once."""
         axes = sorted({axis for x in operands for axis in compact(x)[1]})
-        result = self.op(opcode, *(self.narrow(x, axes) for x in operands), **attrs)
+        result = self.op(opcode, *(self.narrow(x, axes) for x in operands), shape=shape, **attrs)
         return self.broadcast(result, operands[0].shape.dims, axes)
 
     def live(self, opcodes: Collection[str] = (), backwards: bool = False) -> Iterable[Instruction]:
@@ -218,8 +225,8 @@ class Editor(Builder):
                 like = with_own_bodies(inst) if is_second_use else inst
                 local[inst] = b.clone(like, [local[operand] for operand in inst.operands])
             branches.append(b.finish(b.op("tuple", *(local[x] for x in values)), "branch"))
-        made_for = FALLBACK if fallback else CHOICE
-        case = self.op("case", test, *taken, branch_computations=tuple(branches), made_for=made_for)
+        case = self.op("case", test, *taken, branch_computations=tuple(branches))
+        case.attrs["made_for"] = "fallback" if fallback else "choice"
         return self.elements(case)
 
     def _cone(

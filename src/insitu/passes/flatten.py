@@ -7,13 +7,15 @@ program can observe, that of its effects, stays the order of the text.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from insitu.hlo import Builder, Computation, Instruction, Module, Shape
+from insitu.hlo.attributes import Attributes, Notes
 from insitu.hlo.indexing import branches_of
-from insitu.hlo.ops import CONTRACTION, INEXACT
+from insitu.hlo.ir import with_callees
+from insitu.hlo.ops import INEXACT
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.layouts import expand_bitcast
@@ -21,8 +23,7 @@ from insitu.passes.layouts import expand_bitcast
 Tree = Any  # an instruction that gives an array, or a tuple of trees
 
 _HINTS = ("sharding", "frontend_attributes", "backend_config", "statistics", "origin")
-# What passes note for each other. The input's word for these is not taken.
-_NOTES = ("in_bounds_dims", "consumed_operands", "in_registers", CONTRACTION)
+_DROPPED = {*_HINTS, "output_to_operand_aliasing", *Notes.__optional_keys__}
 
 
 def flatten(module: Module) -> None:
@@ -114,20 +115,17 @@ class _Flattener:
             pairs = zip(_leaves(given[1]), _leaves(given[2]), strict=True)
             return _assemble(inst.shape, (b.select(given[0], x, y) for x, y in pairs))
         shape, operands = inst.shape, _leaves(tuple(given))
-        attrs = {key: value for key, value in inst.attrs.items() if key not in _NOTES}
-        if opcode != "custom-call":
-            for hint in (*_HINTS, "output_to_operand_aliasing"):
-                attrs.pop(hint, None)
         if opcode in ("while", "loop"):
             opcode, shape = "loop", tuple_shape([shape])
-            attrs = {k: self.computation(attrs[k], k == "body") for k in ("condition", "body")}
+            condition = self.computation(inst.attrs["condition"], False)
+            attrs = Attributes(condition=condition, body=self.computation(inst.attrs["body"], True))
         elif opcode in ("conditional", "case"):
             opcode, shape = "case", tuple_shape([shape])
             attrs = {"branch_computations": tuple(self.branches(inst))}
         else:
-            for key, value in attrs.items():
-                if isinstance(value, Computation):
-                    attrs[key] = self.scalar_function(value)
+            dropped = Notes.__optional_keys__ if opcode == "custom-call" else _DROPPED
+            kept = {key: value for key, value in inst.attrs.items() if key not in dropped}
+            attrs = with_callees(cast(Attributes, kept), self.scalar_function)
         if shape.is_tuple:
             shape = tuple_shape(leaf for _, leaf in shape.leaves())
         flat = b.add(Instruction(opcode, shape, operands, attrs, inst.name, b.origin))

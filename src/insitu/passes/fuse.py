@@ -26,6 +26,7 @@ from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import PRODUCTS, has_effect, overwritten_operands
@@ -335,7 +336,7 @@ def _outline(kernel: _Kernel) -> tuple[Computation, list[Instruction]]:
 
 def _become_fusion(kernel: _Kernel, body: Computation, operands: list[Instruction]) -> None:
     root = kernel.root
-    attrs: dict[str, object] = {"kind": "kLoop", "calls": body}
+    attrs: Attributes = {"kind": "kLoop", "calls": body}
     if kind_of(root) is Kind.UPDATE:
         aliasing = tuple(overwritten_operands(root).items())
         attrs |= {"kind": "kUpdate", "output_to_operand_aliasing": aliasing}

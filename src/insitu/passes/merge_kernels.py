@@ -16,6 +16,7 @@ from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.clobbers import claimed_operands
 from insitu.analysis.registers import is_small, is_view, runs_in_registers
 from insitu.hlo import Builder, Computation, Instruction, Kind, Module, kind_of
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.ir import in_order
 from insitu.hlo.ops import has_effect, overwritten_operands
 from insitu.hlo.shape import Dims
@@ -202,7 +203,7 @@ def _merged(members: list[Instruction], results: list[Instruction]) -> Instructi
     for member in members:
         local[member] = b.inline(member.called[0], [local[x] for x in member.operands])
     root = b.op("tuple", *(local[result] for result in results))
-    attrs = {"kind": "kLoop", "calls": b.finish(root, f"fused.{members[-1].name}")}
+    attrs: Attributes = {"kind": "kLoop", "calls": b.finish(root, f"fused.{members[-1].name}")}
     updates = [(n, x) for n, x in enumerate(results) if overwritten_operands(x)]
     if updates:
         aliasing = tuple(((n,), (operands.index(x.operands[0]), ())) for n, x in updates)

@@ -19,6 +19,7 @@ from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
 from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import Builder, Computation, Instruction, Module
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.ops import FILLS, READS, UPDATES, WITH_BODIES, has_effect
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.dead_code import remove_dead_code
@@ -167,7 +168,7 @@ class Rewriter(Builder):
             [(condition, test, old_condition.name), (body, root, old_body.name)]
         )
         operands = [results[n] for n in moving] + outside
-        attrs = {"condition": new_condition, "body": new_body}
+        attrs = Attributes(condition=new_condition, body=new_body)
         loop = Instruction("loop", root.shape, operands, attrs, inst.name, inst.origin)
         return self.with_results(results, moving, loop)
 
@@ -228,9 +229,9 @@ def value_key(inst: Instruction) -> Hashable:
         literal, compared = inst.literal, shape.bytes <= _COMPARED_LITERAL_BYTES
         contents = literal.tobytes() if compared else _Same(id(literal), literal)
         return shape.dtype, shape.dims, contents
-    attrs = inst.attrs
-    if inst.opcode == "reduce" and identity_of(attrs["to_apply"]) is not None:
-        attrs = attrs | {"to_apply": plain_opcode(attrs["to_apply"])}  # Each has its own copy.
+    attrs: Mapping[str, object] = inst.attrs
+    if inst.opcode == "reduce" and identity_of(combine := inst.attrs["to_apply"]) is not None:
+        attrs = {**attrs, "to_apply": plain_opcode(combine)}  # Each has its own copy.
     return inst.opcode, shape.dtype, shape.dims, shape.elements, *inst.operands, *attrs.items()
 
 

@@ -15,7 +15,7 @@ from insitu.analysis.registers import SMALL_ELEMENTS, is_large, is_small
 from insitu.hlo import Builder, Computation, Instruction, Module, Shape
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import windows_of
-from insitu.hlo.ir import callees_first
+from insitu.hlo.ir import callees_first, with_callees
 from insitu.hlo.ops import READS, UPDATES, WITH_BODIES, has_effect
 from insitu.passes.editor import Editor
 
@@ -198,13 +198,10 @@ def _enlarged(b: Builder, x: Instruction) -> Instruction:
 def _adapted(b: Builder, inst: Instruction, operands: list[Instruction]) -> Instruction:
     """The instruction on operands of which some have been enlarged."""
     x, *rest = operands
-    opcode, attrs = inst.opcode, dict(inst.attrs)
+    opcode, attrs = inst.opcode, inst.attrs.copy()
     if has_bodies(inst):
         shapes = [operand.shape for operand in operands[opcode == "case" :]]
-        if opcode == "case":
-            attrs = {"branch_computations": tuple(_with_parameters(x, shapes) for x in inst.called)}
-        else:
-            attrs = {role: _with_parameters(attrs[role], shapes) for role in ("condition", "body")}
+        attrs = with_callees(attrs, lambda callee: _with_parameters(callee, shapes))
     elif opcode == "select":
         x = b.broadcast(x.operands[0], rest[0].shape.dims)
     elif opcode == "slice":

@@ -67,8 +67,8 @@ def collective(inst: Instruction, *given: Any) -> list[Array]:
     group, everyone = device.share(inst, operands)
     if opcode == BROADCAST:
         return list(everyone[0]) if group else zeros
-    place, (axis,) = group.index(device.rank), inst.attrs.get("dimensions") or [None]
-    if opcode == "all-to-all" and axis is None:
+    place, (axis,) = group.index(device.rank), inst.attrs.get("dimensions") or [0]
+    if opcode == "all-to-all" and not inst.attrs.get("dimensions"):
         return [theirs[place] for theirs in everyone]
     results = []
     for xs in map(list, zip(*everyone, strict=True)):

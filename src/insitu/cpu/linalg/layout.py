@@ -8,8 +8,9 @@ from __future__ import annotations
 from insitu.cpu.linalg.batches import runs_across_lanes
 from insitu.cpu.linalg.workspace import fits_32_bits
 from insitu.hlo import Builder, HloError, Instruction, Module, Shape
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.builder import Values
-from insitu.hlo.lapack import TARGETS, TRANSPOSED, LapackCall, format_options
+from insitu.hlo.lapack import TARGETS, LapackCall, format_options
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.expand.linear_algebra import solve_from_the_left
 from insitu.passes.expand.linear_algebra.matrices import COLUMNS, ROWS, Matrix, swap_last
@@ -40,7 +41,7 @@ def _lay_out(b: Rewriter, inst: Instruction) -> Instruction | None:
         return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
     if call.letters.get("side") == "R":
         return solve_from_the_left(b, call, *inst.operands)
-    attrs = dict(inst.attrs)
+    attrs = inst.attrs.copy()
     if not attrs.pop("output_to_operand_aliasing", None):  # The loops need not overwrite anything.
         return None
     return b.op(inst.opcode, *inst.operands, shape=inst.shape, **attrs)
@@ -100,11 +101,11 @@ def _emit(
     config: str,
 ) -> Values:
     is_tuple, overwrites = inst.shape.is_tuple, call.signature.overwrites.items()
-    attrs = {
+    attrs: Attributes = {
         "custom_call_target": inst.attrs["custom_call_target"],
         "backend_config": config,
         "output_to_operand_aliasing": tuple(((n,) * is_tuple, (x, ())) for n, x in overwrites),
-        TRANSPOSED: "true",
+        "stored_transposed": True,
     }
     shape = tuple_shape(shapes) if is_tuple else shapes[0]
     return b.elements(b.op("custom-call", *operands, shape=shape, **attrs))

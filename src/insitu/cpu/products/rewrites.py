@@ -18,7 +18,7 @@ from insitu.cpu.products.views import view_of
 from insitu.cpu.products.widening import conversion_of, multiply_in_pairs, widen_in_the_product
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.attributes import Padding
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_attributes, dot_sides
 from insitu.hlo.shape import F32, PRED, S32
 from insitu.passes.rewrite import Rewriter, Rules, merge_rules, rewrite
 from insitu.passes.simplify import movement
@@ -140,12 +140,9 @@ def _depth_first(dot: Instruction, number: int) -> tuple[int, ...]:
 
 
 def _with_depth_first(b: Builder, dot: Instruction, number: int, x: Instruction) -> Instruction:
-    order, name, attrs = _depth_first(dot, number), ("lhs", "rhs")[number], dict(dot.attrs)
-    for key in (f"{name}_batch_dims", f"{name}_contracting_dims"):
-        attrs[key] = tuple(map(order.index, attrs[key]))
-    operands = list(dot.operands)
-    operands[number] = b.transpose(x, order)
-    return b.op("dot", *operands, shape=dot.shape, **attrs)
+    order, operands, sides = _depth_first(dot, number), list(dot.operands), list(dot_sides(dot))
+    operands[number], sides[number] = b.transpose(x, order), sides[number].moved(order.index)
+    return b.op("dot", *operands, shape=dot.shape, **dot_attributes(dot, *sides))
 
 
 def _gains_by_layout(dot: Instruction, number: int, target: Target) -> bool:

@@ -11,7 +11,7 @@ import operator
 from typing import NamedTuple
 
 from insitu.hlo import Builder, Instruction
-from insitu.hlo.attributes import ConvDims, Padding, Range, WindowDim
+from insitu.hlo.attributes import Attributes, ConvDims, Padding, Range, WindowDim
 from insitu.passes.rewrite import Rewriter
 
 
@@ -45,7 +45,7 @@ def convolve_by_phases(b: Rewriter, inst: Instruction) -> Instruction | None:
     axes, rank = list(map(_phases, attrs["window"], given, made)), inst.shape.rank
     spatial = tuple(range(1, rank - 1))
     plain = ConvDims(labels.lhs, (rank - 1, rank - 2, *range(rank - 2)), (0, rank - 1, *spatial))
-    changes = {"window": tuple(axis.window for axis in axes), "dim_labels": plain}
+    changes = Attributes(window=tuple(axis.window for axis in axes), dim_labels=plain)
     kernel = _phase_kernels(b, inst, axes)
     result = b.op("convolution", image, kernel, shape=inst.shape, **attrs | changes)
     result = _interleaved(b, result, axes, features)

@@ -9,8 +9,6 @@ from insitu.hlo.builder import copy_computation
 from insitu.hlo.ir import reachable
 from insitu.passes.dead_code import remove_dead_code
 
-WANTED = "wanted_ranks"
-
 
 def prune_sorts(module: Module) -> None:
     is_pruned = False
@@ -28,7 +26,10 @@ def prune_sorts(module: Module) -> None:
                 readers, is_pruned = [user for part in readers for user in users[part]], True
             if readers and all(x.opcode == "slice" for x in readers):
                 ranges = [x.attrs["slice"][-1] for x in readers]
-                sort.attrs[WANTED] = min(r.start for r in ranges), max(r.limit for r in ranges)
+                sort.attrs["wanted_ranks"] = (
+                    min(r.start for r in ranges),
+                    max(r.limit for r in ranges),
+                )
     if is_pruned:
         remove_dead_code(module)
 

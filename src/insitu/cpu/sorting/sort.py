@@ -18,7 +18,6 @@ from insitu.codegen.values import Value
 from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.cpu.sorting import quick, radix
 from insitu.cpu.sorting.keys import key_of, ranks_of, type_of
-from insitu.cpu.sorting.pruning import WANTED
 from insitu.cpu.sorting.rows import Row, choose, on_stack, row_bytes, row_in
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.shape import S32, S64
@@ -85,7 +84,7 @@ def _sort_by_keys(
     if not quick.may_suit(keys, given.dtypes) or length < MIN_QUICK_LENGTH[given.dtypes[0].bytes]:
         stably()
         return
-    wanted = inst.attrs.get(WANTED, (0, length))
+    wanted = inst.attrs.get("wanted_ranks", (0, length))
     quickly = partial(quick.quicksort, f, keys[0], length, given, result, wanted)
     if (suits := quick.suits(f, keys[0], length, given)).constant:
         quickly()

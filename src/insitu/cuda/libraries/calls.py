@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from insitu.cuda.libraries.session import Session
 from insitu.hlo import Builder, Instruction, Shape
-
-_ATTRIBUTE = "library_call"
+from insitu.hlo.attributes import Attributes
 
 
 class Addresses(NamedTuple):
@@ -53,7 +52,7 @@ class LibraryCall:
 
 
 def library_call(inst: Instruction) -> LibraryCall | None:
-    call = inst.attrs.get(_ATTRIBUTE)
+    call = inst.attrs.get("library_call")
     return call if isinstance(call, LibraryCall) else None
 
 
@@ -65,7 +64,7 @@ def add_call(
     overwrites: int | None = None,
 ) -> Instruction:
     """`overwrites` is the operand whose memory the first result takes."""
-    attrs: dict[str, object] = {"custom_call_target": call.name, _ATTRIBUTE: call}
+    attrs = Attributes(custom_call_target=call.name, library_call=call)
     if overwrites is not None:
         attrs["output_to_operand_aliasing"] = ((shape.leaves()[0][0], (overwrites, ())),)
     return b.op("custom-call", *operands, shape=shape, **attrs)

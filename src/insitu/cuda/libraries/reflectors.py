@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from insitu.hlo import Builder, Instruction
+from insitu.hlo.attributes import Attributes
 from insitu.passes.expand.linear_algebra.matrices import COLUMNS, ROWS, Matrix
 
 Parts = list[Matrix]  # a real matrix, or the real and imaginary parts of a complex one
@@ -52,7 +53,7 @@ def _times(product: Callable[[Matrix, Matrix], Matrix], x: Parts, y: Parts) -> P
 
 def _dot(x: Matrix, y: Matrix) -> Matrix:
     batch = tuple(range(len(x.batch)))
-    axes = {"lhs_batch_dims": batch, "rhs_batch_dims": batch}
+    axes = Attributes(lhs_batch_dims=batch, rhs_batch_dims=batch)
     axes |= {"lhs_contracting_dims": (len(batch) + 1,), "rhs_contracting_dims": (len(batch),)}
     shape = x.inst.shape.with_dims((*x.batch, x.dims[ROWS], y.dims[COLUMNS]))
     return Matrix(x.b, x.b.op("dot", x.inst, y.inst, shape=shape, **axes))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal
 
 from insitu.hlo.ir import Computation, HloError, Instruction
 from insitu.hlo.shape import PRED, Dims, Shape, tuple_shape
@@ -69,8 +70,11 @@ def declared_array(inst: Instruction, shape: Shape, kinds: Collection[str]) -> S
     return shape
 
 
-def one_axis(inst: Instruction, rank: int, name: str = "dimensions") -> int:
-    axes: Dims = inst.attrs[name]
+_Axes = Literal["dimensions", "lhs_ragged_dims", "rhs_group_dims"]
+
+
+def one_axis(inst: Instruction, rank: int, name: _Axes = "dimensions") -> int:
+    axes = inst.attrs[name]
     check_equal(inst, f"the number of {name}", len(axes), 1)
     check_axes(inst, axes, rank)
     return axes[0]

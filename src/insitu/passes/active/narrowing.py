@@ -10,6 +10,7 @@ from insitu.analysis.combiners import plain_opcode
 from insitu.analysis.loops import has_bodies, passed_operands, result_bodies, state_size
 from insitu.hlo import Computation, Instruction, Shape
 from insitu.hlo.attributes import Range
+from insitu.hlo.ir import with_callees
 from insitu.hlo.lapack import LapackCall
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import tuple_shape
@@ -133,16 +134,15 @@ class Members:
         return Computation(computation.name, parameters, [*new.values()], new[computation.root])
 
     def _narrowed(self, inst: Instruction, old: Instruction, count: int) -> Instruction:
-        axis, attrs = self.axes.get(old), dict(inst.attrs)
+        axis, attrs = self.axes.get(old), inst.attrs.copy()
         inst.attrs = attrs
         if inst.opcode == "parameter" and (control := self._caller.get(old)):
             axis = self.axes.get(passed_operands(control)[attrs["number"]])
         if has_bodies(inst):
             callees = [self.narrowed(callee, count) for callee in old.called]
-            if inst.opcode == "case":
-                attrs["branch_computations"] = tuple(callees)
-            for key in {"condition", "body"} & attrs.keys():
-                attrs[key] = callees[old.called.index(attrs[key])]
+            inst.attrs = with_callees(
+                attrs, dict(zip(old.called, callees, strict=True)).__getitem__
+            )
             inst.shape = result_bodies(inst)[0].root.shape
         elif inst.opcode == "tuple":
             inst.shape = tuple_shape(x.shape for x in inst.operands)

@@ -7,13 +7,14 @@ vectors, and first in any other.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from insitu.analysis.access import keeps_position
 from insitu.analysis.loops import Progression
 from insitu.hlo import Builder, Instruction, Shape
 from insitu.hlo.attributes import Padding, Range
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_attributes, dot_sides
 from insitu.hlo.shape import S64, U64, Dims, other_axes
 from insitu.passes.contraction import sum_of_products
 
@@ -179,9 +180,10 @@ def block_window(
 
 
 def _gather(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:
-    attrs = dict(inst.attrs, index_vector_dim=inst.attrs["index_vector_dim"] + 1)
-    for key in ("offset_dims", "start_indices_batching_dims"):
-        attrs[key] = _shifted(attrs[key], False)
+    attrs = inst.attrs.copy()
+    attrs["index_vector_dim"] += 1
+    attrs["offset_dims"] = _shifted(attrs["offset_dims"], False)
+    attrs["start_indices_batching_dims"] = _shifted(attrs["start_indices_batching_dims"], False)
     x, indices = batch.fixed[inst.operands[0]], batch.operand(inst.operands[1], False)
     return batch.moved(batch.b.op("gather", x, indices, **attrs), 0, inst.shape.rank * is_last)
 
@@ -189,13 +191,13 @@ def _gather(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:
 def _dot(batch: Batch, inst: Instruction, is_last: bool) -> Instruction:
     if is_last:
         return _sum_of_products(batch, inst)
-    sides, attrs, operands = dot_sides(inst), dict(inst.attrs), []
+    sides, moved, operands = dot_sides(inst), [], []
     varies = [x not in batch.fixed for x in inst.operands]
-    for name, side, x, has_steps in zip(("lhs", "rhs"), sides, inst.operands, varies, strict=True):
+    for side, x, has_steps in zip(sides, inst.operands, varies, strict=True):
         operands.append(batch.operand(x, False) if has_steps else batch.fixed[x])
-        attrs[f"{name}_contracting_dims"] = _shifted(side.contracting, not has_steps)
-        attrs[f"{name}_batch_dims"] = (0,) * all(varies) + _shifted(side.batch, not has_steps)
-    product = batch.b.op("dot", *operands, shape=inst.shape, **attrs)
+        new = side.moved(lambda axis: axis + 1) if has_steps else side
+        moved.append(replace(new, batch=(0,) * all(varies) + new.batch))
+    product = batch.b.op("dot", *operands, shape=inst.shape, **dot_attributes(inst, *moved))
     axis = 0 if all(varies) else len(sides[0].batch) + varies[1] * len(sides[0].free)
     return batch.moved(product, axis, 0)
 

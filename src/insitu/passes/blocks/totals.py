@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 from insitu.hlo import Instruction
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.attributes import Attributes
+from insitu.hlo.indexing import dot_attributes, dot_sides
 from insitu.hlo.shape import array_shape
 from insitu.passes.blocks.batching import Batch
 
@@ -75,12 +76,11 @@ def total(batch: Batch, term: Instruction, counted: Instruction) -> Instruction:
             side.append(b.reshape(steps, (batch.steps, 1, *factor.shape.dims)))
     first, joined = products[0][0], [b.concatenate(side, 1) for side in sides]
     operands = [b.reshape(x, (batch.steps * len(products), *x.shape.dims[2:])) for x in joined]
-    attrs: dict[str, Any] = {"lhs_contracting_dims": (0,), "rhs_contracting_dims": (0,)}
     if first.opcode == "multiply":
+        attrs = Attributes(lhs_contracting_dims=(0,), rhs_contracting_dims=(0,))
         axes = _outer_axes(first)
         product = b.op("dot", *operands, shape=array_shape(term.shape.dtype), **attrs)
         return b.transpose(product, map(axes.index, range(len(axes))))
-    for name, each in zip(("lhs", "rhs"), dot_sides(first), strict=True):
-        attrs[f"{name}_contracting_dims"] = (0, *(axis + 1 for axis in each.contracting))
-        attrs[f"{name}_batch_dims"] = tuple(axis + 1 for axis in each.batch)
-    return b.op("dot", *operands, shape=term.shape, **first.attrs | attrs)
+    moved = (side.moved(lambda axis: axis + 1) for side in dot_sides(first))
+    summed = (replace(side, contracting=(0, *side.contracting)) for side in moved)
+    return b.op("dot", *operands, shape=term.shape, **dot_attributes(first, *summed))

@@ -12,7 +12,6 @@ from insitu.analysis.access import keeps_position
 from insitu.hlo import Builder, Instruction
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import dot_sides
-from insitu.hlo.ops import CONTRACTION
 from insitu.hlo.shape import F32, F64, PRED, Array, Dims
 from insitu.passes.patterns import is_scalar_code, map_scalars
 
@@ -128,9 +127,11 @@ def _reduce(b: Builder, inst: Instruction, planes_of: PlanesOf) -> Array:
     along, start = tuple(axis for axis in axes if axis < rank), joined(b, planes_of(initial, 0))
 
     def combined(earlier: Instruction, term: Instruction) -> Instruction:
-        if CONTRACTION not in combine.root.attrs:
+        if "contraction" not in combine.root.attrs:
             return map_scalars(b, combine, [earlier, term])[0]
-        return _plus(b, earlier, term) if CONTRACTION in term.attrs else b.op("add", earlier, term)
+        return (
+            _plus(b, earlier, term) if "contraction" in term.attrs else b.op("add", earlier, term)
+        )
 
     def total(*parts: Instruction) -> Instruction:
         folded = reduce(combined, parts)

@@ -22,7 +22,8 @@ def follow_layouts(b: Rewriter, inst: Instruction) -> Instruction | None:
     operands = [_stored(b, x, of) for x, of in zip(inst.operands, callout.operands, strict=True)]
     shapes = list(map(stored_shape, callout.results))
     shape = tuple_shape(shapes) if inst.shape.is_tuple else shapes[0]
-    attrs = inst.attrs | {"declared_shapes": (tuple(callout.operands), tuple(callout.results))}
+    attrs = inst.attrs.copy()
+    attrs["declared_shapes"] = tuple(callout.operands), tuple(callout.results)
     call = b.op("custom-call", *operands, shape=shape, **attrs)
     results = zip(b.elements(call), callout.results, strict=True)
     return b.result(inst, [_restored(b, result, declared) for result, declared in results])

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from insitu.hlo.attributes import Direction
 from insitu.hlo.shape import DTYPES, Dims
 from insitu.passes.expand.terms import Operand, Term
 
@@ -71,7 +72,7 @@ def _with_sign(size: Term, of: Term) -> Term:
     return (of.bitcast(DTYPES[f"s{of.dtype.bits}"]) < 0).select(-size, size)
 
 
-def compare(direction: str, z: Complex, w: Complex) -> Term:
+def compare(direction: Direction, z: Complex, w: Complex) -> Term:
     """The order is that of the real parts, then of the imaginary ones."""
     by_real, by_imaginary = z.re.compare(direction, w.re), z.im.compare(direction, w.im)
     if direction in ("EQ", "NE"):

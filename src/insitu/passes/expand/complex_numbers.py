@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from insitu.hlo import Builder, Computation, HloError, Instruction, Kind, Module, Shape, kind_of
-from insitu.hlo.ops import AMONG_DEVICES, PRODUCTS
+from insitu.hlo.attributes import Attributes
+from insitu.hlo.ir import with_callees
+from insitu.hlo.ops import AMONG_DEVICES, PRODUCTS, WITH_BODIES
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.expand import complex_math
 from insitu.passes.expand.complex_math import Complex
@@ -107,7 +109,7 @@ class _Splitter:
         return self.combiners[key]
 
     def instruction(self, inst: Instruction) -> Parts:
-        b, opcode, attrs = self.b, inst.opcode, dict(inst.attrs)
+        b, opcode, attrs = self.b, inst.opcode, inst.attrs.copy()
         if opcode == "tuple":
             return self.flat(inst.operands)
         if opcode == "get-tuple-element":
@@ -117,10 +119,8 @@ class _Splitter:
             results = b.elements(b.clone(inst, map(self.whole, inst.operands)))
             return [part for result in results for part in self.take_apart(result)]
         is_real = not any(_has_complex(x.shape) for x in (inst, *inst.operands))
-        if opcode == "loop":
-            attrs |= {key: self.callee(attrs[key]) for key in ("condition", "body")}
-        elif opcode == "case":
-            attrs["branch_computations"] = tuple(map(self.callee, inst.called))
+        if opcode in WITH_BODIES:
+            attrs = with_callees(attrs, self.callee)
         elif "to_apply" in attrs:
             if not is_real and opcode != "sort" and _is_linear(attrs["to_apply"]):
                 return self.each_part(inst, to_apply=self.combiner(inst, on_one_part=True))
@@ -139,7 +139,7 @@ class _Splitter:
         is_update = inst.opcode == "dynamic-update-slice"
         return is_update and tuple(self.parts[inst.operands[0]]) in self.wholes
 
-    def each_part(self, inst: Instruction, **attrs: Any) -> Parts:
+    def each_part(self, inst: Instruction, **attrs: Unpack[Attributes]) -> Parts:
         """The same operation on the real parts, and on the imaginary ones."""
         given, shape = [self.parts[x] for x in inst.operands], _part_shapes([inst.shape])[0]
         return [

@@ -5,8 +5,11 @@ Elementwise operations need no rule: kernels widen each element as they load it.
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from insitu.analysis.combiners import plain_opcode
-from insitu.hlo import Builder, Computation, DType, Instruction
+from insitu.hlo import Builder, DType, Instruction
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.builder import build
 from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import F32, S32
@@ -19,7 +22,7 @@ def summing_type(dtype: DType) -> DType:
     return S32 if dtype.is_integer and dtype.bits < 8 else dtype
 
 
-def _widened(b: Builder, inst: Instruction, **attrs: Computation) -> Instruction:
+def _widened(b: Builder, inst: Instruction, **attrs: Unpack[Attributes]) -> Instruction:
     operands = [b.convert(x, summing_type(x.shape.dtype)) for x in inst.operands]
     shape = inst.shape.with_dtype(summing_type(inst.shape.dtype))
     result = b.op(inst.opcode, *operands, shape=shape, **inst.attrs | attrs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from insitu.hlo import Builder, Instruction
-from insitu.hlo.attributes import WindowDim
+from insitu.hlo.attributes import Attributes, WindowDim
 from insitu.hlo.builder import Values, build
 from insitu.hlo.indexing import dot_sides, group_size_axes
 from insitu.hlo.shape import S64, Dims, array_shape, other_axes
@@ -27,10 +27,10 @@ def _ends(b: Builder, sizes: Instruction) -> Instruction:
 def _dot(
     b: Builder, like: Instruction, lhs: Instruction, rhs: Instruction, left: Dims, right: Dims
 ) -> Instruction:
-    batch = {name: like.attrs[name] for name in ("lhs_batch_dims", "rhs_batch_dims")}
-    summed = {"lhs_contracting_dims": left, "rhs_contracting_dims": right}
+    axes = Attributes(lhs_contracting_dims=left, rhs_contracting_dims=right)
+    axes["lhs_batch_dims"], axes["rhs_batch_dims"] = (side.batch for side in dot_sides(like))
     shape = like.shape.with_dtype(summing_type(like.shape.dtype))
-    return b.op("dot", lhs, rhs, shape=shape, **batch, **summed)
+    return b.op("dot", lhs, rhs, shape=shape, **axes)
 
 
 def _starts(b: Builder, x: Instruction, axis: int, at: Instruction) -> Values:

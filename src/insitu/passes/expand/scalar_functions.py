@@ -16,6 +16,7 @@ from insitu.analysis.access import keeps_position
 from insitu.analysis.registers import is_small
 from insitu.hlo import Builder, Computation, HloError, Instruction, Kind, kind_of
 from insitu.hlo.builder import build
+from insitu.hlo.ir import with_callees
 from insitu.hlo.shape import Array, other_axes
 from insitu.passes.expand import stepwise
 from insitu.passes.patterns import is_scalar_code
@@ -106,18 +107,16 @@ def _on_scalars(function: Computation) -> Computation:
 
 
 def make_elementwise(b: Rewriter, inst: Instruction) -> Instruction | None:
+    if all(map(is_scalar_code, inst.called)):
+        return None
     try:
-        replaced = {
-            key: _on_scalars(value)
-            for key, value in inst.attrs.items()
-            if isinstance(value, Computation) and not is_scalar_code(value)
-        }
+        attrs = with_callees(inst.attrs, lambda x: x if is_scalar_code(x) else _on_scalars(x))
     except _CannotUnroll as obstacle:
         if inst.opcode == "sort":
             raise HloError(obstacle.args[0], "is not supported in a sort's comparison") from None
         fold = stepwise.FOLDS.get(inst.opcode)  # A select-and-scatter becomes two of these.
         return b.result(inst, fold(b, inst)) if fold else None
-    return b.amended(inst, inst.operands, **replaced) if replaced else None
+    return b.amended(inst, inst.operands, **attrs)
 
 
 RULES: Rules = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from insitu.hlo import Builder, DType, Instruction
+from insitu.hlo.attributes import Direction
 from insitu.hlo.shape import Dims, array_shape
 
 
@@ -27,7 +28,7 @@ class Term:
     def apply(self, opcode: str, *others: Operand) -> Term:
         return Term(self.b, self.b.op(opcode, self.inst, *(self.like(x).inst for x in others)))
 
-    def compare(self, direction: str, other: Operand) -> Term:
+    def compare(self, direction: Direction, other: Operand) -> Term:
         return Term(self.b, self.b.compare(direction, self.inst, self.like(other).inst))
 
     def select(self, if_true: Operand, if_false: Operand) -> Term:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
 from insitu.analysis.combiners import identity_of
 from insitu.hlo import Builder, Computation, Instruction, Shape
@@ -62,7 +63,7 @@ def windows_of_windows(b: Rewriter, inst: Instruction) -> Instruction | None:
     if not count or cost >= w.size * count:
         return None
 
-    def reduced(x: Instruction, **changes: int) -> Instruction:
+    def reduced(x: Instruction, **changes: Any) -> Instruction:
         changed = (w._replace(**changes) if n in axes else old for n, old in enumerate(window))
         return b.amended(inst, [x, initial], window=tuple(changed))
 

@@ -21,6 +21,7 @@ from insitu.hlo.algebra import (
     number,
     unflattened,
 )
+from insitu.hlo.attributes import Direction
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import Windows, windows_of
 from insitu.hlo.ops import READS, UPDATES
@@ -61,7 +62,7 @@ def all_of(b: Editor, tests: Sequence[Instruction], dims: Dims) -> Instruction:
 
 def within(b: Editor, index: Instruction, greatest: int) -> list[Instruction]:
     """The tests that an s32 array lies from 0 to `greatest`."""
-    bounds = {"GE": 0, "LE": greatest} if greatest else {"EQ": 0}
+    bounds: dict[Direction, int] = {"GE": 0, "LE": greatest} if greatest else {"EQ": 0}
     return [b.map("compare", index, b.full(index.shape, n), direction=d) for d, n in bounds.items()]
 
 
@@ -138,7 +139,7 @@ class Place:
         if not self.batch:
             return b.dynamic_slice(x, [start or b.index(0) for start in self.starts], self.sizes)
         indices, w = self._indices(b)
-        taken = b.op("gather", x, indices, slice_sizes=self.sizes, **w.attributes("gather"))
+        taken = b.op("gather", x, indices, **w.attributes("gather") | {"slice_sizes": self.sizes})
         return b.reshape(taken, self.dims)
 
     def put(self, b: Editor, x: Instruction, values: Instruction, way: str = SET) -> Instruction:
@@ -156,7 +157,7 @@ class Place:
     ) -> Instruction:
         indices, w = self._indices(b)
         values = b.reshape(values, [*self.batch, *(self.sizes[axis] for axis in w.spanned_axes)])
-        return b.op("scatter", x, indices, values, to_apply=by, **w.attributes("scatter"))
+        return b.op("scatter", x, indices, values, **w.attributes("scatter") | {"to_apply": by})
 
     def _indices(self, b: Editor) -> tuple[Instruction, Windows]:
         rank, count = len(self.whole), len(self.batch)

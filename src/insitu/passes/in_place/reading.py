@@ -13,6 +13,7 @@ from insitu.analysis.summaries import has_index_rule
 from insitu.hlo import DType, Instruction, Kind, kind_of
 from insitu.hlo import algebra as a
 from insitu.hlo.algebra import Expr, Index
+from insitu.hlo.attributes import Direction
 from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.index_rules import Read
 from insitu.hlo.shape import PRED, S32, S64, U64, Dims, array_shape
@@ -314,7 +315,7 @@ class Reader:
                 tests.append(self.test(part))
         return reduce(lambda p, q: b.map("and", p, q), tests)
 
-    def _compared(self, direction: str, gap: Expr) -> Instruction:
+    def _compared(self, direction: Direction, gap: Expr) -> Instruction:
         """With zero. Its two sides need fewer bits than their difference."""
         left = a.linear(0, {atom: k for atom, k in gap.terms.items() if k > 0})
         left += gap.offset if not left.terms else 0

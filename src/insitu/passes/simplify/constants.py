@@ -7,7 +7,7 @@ import numpy as np
 from insitu import reference
 from insitu.analysis.registers import is_small
 from insitu.hlo import OPS, Instruction, Kind
-from insitu.hlo.ops import CONTRACTION, FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_COST
 from insitu.hlo.shape import Array
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -28,7 +28,7 @@ def known_value(inst: Instruction) -> Array | None:
 def fold_exact(b: Rewriter, inst: Instruction) -> Instruction | None:
     """What gives the same bits here as in a kernel, which may compute it too."""
     is_function = inst.shape.dtype.is_float and OPS[inst.opcode].cost >= FUNCTION_COST
-    return None if is_function or CONTRACTION in inst.attrs else fold(b, inst)
+    return None if is_function or "contraction" in inst.attrs else fold(b, inst)
 
 
 def fold(b: Rewriter, inst: Instruction) -> Instruction | None:

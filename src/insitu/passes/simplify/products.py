@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from insitu.analysis.registers import runs_in_registers
 from insitu.hlo import Instruction, Kind, kind_of
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo.indexing import dot_attributes, dot_sides
 from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims
 from insitu.passes.contraction import sum_of_products
@@ -67,13 +67,12 @@ def dot_with_vectors(b: Rewriter, inst: Instruction) -> Instruction | None:
 
 def transposed_operand(b: Rewriter, inst: Instruction) -> Instruction | None:
     """A dot can name other axes instead. A transpose outside its loop would be a copy."""
-    for number, (x, side) in enumerate(zip(inst.operands, dot_sides(inst), strict=True)):
+    operands, sides = list(inst.operands), list(dot_sides(inst))
+    for number, x in enumerate(operands):
         order = x.attrs["dimensions"] if x.opcode == "transpose" else None
-        if order and all(order[m] < order[n] for m, n in pairwise(side.free)):
-            keys = (f"{('lhs', 'rhs')[number]}_{axes}_dims" for axes in ("batch", "contracting"))
-            attrs = inst.attrs | {key: tuple(order[n] for n in inst.attrs[key]) for key in keys}
-            operands = [x.operands[0] if n == number else y for n, y in enumerate(inst.operands)]
-            return b.op("dot", *operands, shape=inst.shape, **attrs)
+        if order and all(order[m] < order[n] for m, n in pairwise(sides[number].free)):
+            operands[number], sides[number] = x.operands[0], sides[number].moved(order.__getitem__)
+            return b.op("dot", *operands, shape=inst.shape, **dot_attributes(inst, *sides))
     return None
 
 
@@ -84,18 +83,13 @@ def transposed_product(b: Rewriter, inst: Instruction) -> Instruction | None:
         return None
     if x.opcode == "convolution":
         labels = x.attrs["dim_labels"]
-        moved = {"dim_labels": labels._replace(out=tuple(map(order.index, labels.out)))}
-        return b.op("convolution", *x.operands, shape=inst.shape, **x.attrs | moved)
-    left, _ = dot_sides(x)
+        moved = labels._replace(out=tuple(map(order.index, labels.out)))
+        return b.op("convolution", *x.operands, shape=inst.shape, **x.attrs | {"dim_labels": moved})
+    left, right = dot_sides(x)
     first, second = len(left.batch), len(left.batch) + len(left.free)
     if order != (*range(first), *range(second, len(order)), *range(first, second)):
         return None
-    sides = {
-        f"{name}_{axes}_dims": x.attrs[f"{other}_{axes}_dims"]
-        for name, other in (("lhs", "rhs"), ("rhs", "lhs"))
-        for axes in ("batch", "contracting")
-    }
-    return b.op("dot", *x.operands[::-1], shape=inst.shape, **x.attrs | sides)
+    return b.op("dot", *x.operands[::-1], shape=inst.shape, **dot_attributes(x, right, left))
 
 
 def reduce_one_element(b: Rewriter, inst: Instruction) -> Instruction | None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Unpack
 
 from insitu.hlo import Builder, Instruction
+from insitu.hlo.attributes import Attributes
 from insitu.hlo.shape import S32
 
 ROWS, COLUMNS = 0, 1
@@ -89,12 +91,12 @@ class Matrix:
             return other
         return Matrix(self.b, self.b.full(self.inst.shape, other))
 
-    def apply(self, opcode: str, *others: Operand, **attrs: str) -> Matrix:
+    def apply(self, opcode: str, *others: Operand, **attrs: Unpack[Attributes]) -> Matrix:
         operands = [self, *map(self.like, others)]
         sizes = ({x.dims[axis] for x in operands} for axis in (ROWS, COLUMNS))
         dims = [max(found - {1}, default=1) for found in sizes]
         arrays = (x.spread(dims).inst for x in operands)
-        return Matrix(self.b, self.b.op(opcode, *arrays, shape=None, **attrs))
+        return Matrix(self.b, self.b.op(opcode, *arrays, **attrs))
 
     def where(self, test: Matrix, otherwise: Operand) -> Matrix:
         return test.apply("select", self, self.like(otherwise))
