@@ -8,7 +8,6 @@ from unittest import mock
 
 import numpy as np
 
-from insitu.checker import check_plan
 from insitu.cpu.support import LINE, load_support
 from insitu.cpu.support.arenas import SPARE
 from insitu.memory.buffers import Buffer, Space
@@ -17,7 +16,7 @@ from insitu.runtime.thunks import FillThunk, walk
 
 
 class HostileBackend:
-    """Wraps a back end, to check each plan, poison its memory and perhaps shuffle its thunks."""
+    """Wraps a back end, to poison its memory and perhaps shuffle its thunks."""
 
     def __init__(self, backend, rng):
         self.backend, self.rng = backend, rng
@@ -26,7 +25,6 @@ class HostileBackend:
         return getattr(self.backend, name)
 
     def record(self, program):
-        check_plan(program)
         if self.rng.random() < 0.5:
             nested = [inner for thunk in walk(program.thunks) for inner in thunk.sequences]
             for thunks in [*nested, program.thunks]:

@@ -110,13 +110,22 @@ class _Run:
                 return 0
             sizes = self.in_float64(inst, [np.abs(x) for x in operands])
             terms = min(max(x.size for x in operands), MAX_CHAIN)
-            return sizes * _ulp(dtype if dtype is F64 else F32) * (1 + terms / 12)
+            summed = dtype if dtype is F64 else F32
+            flushed = self.flushes * self.subnormal_products(inst, operands, summed)
+            return sizes * _ulp(summed) * (1 + terms / 12) + flushed
         is_function = OPS[inst.opcode].cost >= FUNCTION_COST
         if not is_function and (self.is_strict or inst.opcode not in _MAY_DIFFER):
             return 0
         is_by_constant = inst.opcode == "divide" and splat_value(inst.operands[1]) is not None
         rounds = dtype is F64 or is_function or is_by_constant or exact != exact.astype(dtype.numpy)
         return np.abs(exact) * _ulp(dtype) * rounds * (FUNCTION_ULPS if is_function else 1)
+
+    def subnormal_products(self, inst, operands, dtype):
+        """The most that a dot loses if its products and partial sums are flushed, as XLA's are."""
+        if inst.opcode != "dot":
+            return 0
+        count = self.in_float64(inst, [(x != 0).astype(float) for x in operands])
+        return count * float(ml_dtypes.finfo(dtype.numpy).tiny)
 
     def noise(self, x):
         """From -1 to 1. Equal values get the same, as they round alike."""

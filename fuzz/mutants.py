@@ -8,6 +8,7 @@ import numpy as np
 
 import insitu
 from fuzz.hostile import call_fenced
+from insitu.checker import PlanError
 from insitu.cpu import recorder
 from insitu.hlo import OPS, parse, verify
 from insitu.hlo.shape import DTYPES
@@ -58,6 +59,8 @@ def try_mutant(hlo):
         sizes = [leaf.bytes for inst in instructions for _, leaf in inst.shape.leaves()]
         with mock.patch.object(recorder, "STACK_ARENA_BYTES", 0):  # The stack has no fences.
             executable = insitu.compile(hlo)
+    except PlanError:
+        raise
     except insitu.Error:
         return None
     if max(sizes, default=0) > MAX_RUN_BYTES or any(map(_may_not_end, instructions)):

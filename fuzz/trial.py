@@ -17,7 +17,7 @@ from fuzz.programs import random_program
 from fuzz.spellings import is_spelling, spelling_arguments, spelling_program
 from insitu.analysis import remaking
 from insitu.analysis.loops import has_bodies
-from insitu.cpu import launch, loops, recorder, sweeps, transposes
+from insitu.cpu import effort, launch, loops, recorder, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -37,6 +37,7 @@ LOW_THRESHOLDS = {
     transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
     tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
     remaking: {"MIN_ELEMENTS": 1},
+    effort: {"CALL_ALLOWANCE": -math.inf, "QUICK_SHARE": 0},
     recorder: {"STACK_ARENA_BYTES": 0},
 }
 

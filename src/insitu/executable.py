@@ -23,7 +23,7 @@ from insitu.deep_calls import call_with_room
 from insitu.errors import Error
 from insitu.hlo import HloError, Module
 from insitu.hlo.shape import DTYPE_OF_NUMPY, TOKEN, Array
-from insitu.options import DEFAULTS, CollectiveMatmul, Options, Rounding
+from insitu.options import DEFAULTS, CollectiveMatmul, Options, Rounding, skipped_passes
 from insitu.progress import progress
 from insitu.sources import Source, source_of
 
@@ -82,7 +82,9 @@ def compile_source(
             return call_with_room(lambda: Executable(read(), backend or backend_named("cpu"), note))
 
     target = backend.cache_key if backend else repr(host_target())
-    key = digest([target or "", describe_targets(), repr(options), found.identity])
+    key = digest(
+        [target or "", describe_targets(), repr((options, skipped_passes())), found.identity]
+    )
     is_kept = target and not observe and not (backend and backend.timed)
     executable = cached([key], build) if is_kept else build()
     executable.key, executable._arguments = key, arguments

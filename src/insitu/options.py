@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
@@ -38,3 +39,7 @@ def _check(name: str, value: object, allowed: tuple[str, ...]) -> None:
 
 
 DEFAULTS = Options()
+
+
+def skipped_passes() -> list[str]:
+    return os.environ.get("INSITU_SKIP", "").replace(",", " ").split()

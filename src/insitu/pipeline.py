@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
+from insitu.checker import check_plan
+from insitu.errors import Error
 from insitu.hlo import Module, verify
 from insitu.memory.assignment import assign_buffers
 from insitu.memory.ordering import Causes, order_for_fusion, order_for_running
+from insitu.options import skipped_passes
+from insitu.passes import Pass, optional, required
 from insitu.passes.barriers import drop_barriers, drop_idle_barriers
 from insitu.passes.bounds import mark_starts_in_bounds
 from insitu.passes.collectives import normalise_collectives, reduce_locally, window_products
@@ -30,43 +33,54 @@ from insitu.runtime.sharing import share_tiles
 Observer = Callable[[str, Module], None]
 
 
+def passes_for(backend: Backend, causes: Causes) -> list[Pass]:
+    return [
+        required(verify),
+        required(normalise_collectives),
+        required(flatten),
+        required(remove_dead_code),  # Work that is never used need not be supported.
+        optional(window_products, backend.network),
+        optional(reduce_locally, backend.network),  # After that, which looks for sums.
+        required(expand),
+        required(split_complex),
+        optional(keep_tables_in_memory),  # While updates of small arrays are not yet selects.
+        required(settle_rounding),
+        optional(drop_idle_barriers),
+        optional(keep_updates_in_place),
+        required(simplify),  # The first run exposes counters and invariants that this one uses.
+        optional(skip_needless_fills),
+        *backend.passes,
+        optional(contract),
+        optional(mark_starts_in_bounds),
+        required(order_for_fusion, causes),  # Before fusion can hide a conflict or make one.
+        required(fuse, backend.fusion_limits),
+        optional(merge_kernels, backend.fusion_limits),
+        required(drop_barriers),
+        required(order_for_running, causes),
+    ]
+
+
 def plan(module: Module, backend: Backend, observe: Observer | None = None) -> Program:
     """Optimise a module in place and plan its memory. `observe` sees it after each pass."""
     causes: Causes = {}
-    passes: list[Callable[[Module], None]] = [
-        verify,
-        normalise_collectives,
-        flatten,
-        remove_dead_code,  # Work that is never used need not be supported.
-        partial(window_products, network=backend.network),
-        partial(reduce_locally, network=backend.network),  # After that, which looks for sums.
-        expand,
-        split_complex,
-        keep_tables_in_memory,  # While updates of small arrays are not yet selects.
-        settle_rounding,
-        drop_idle_barriers,
-        keep_updates_in_place,
-        simplify,  # The first run exposes counters and invariants that this one uses.
-        skip_needless_fills,
-        backend.prepare,
-        contract,
-        mark_starts_in_bounds,
-        partial(order_for_fusion, causes=causes),  # Before fusion can hide a conflict or make one.
-        partial(fuse, limits=backend.fusion_limits),
-        partial(merge_kernels, limits=backend.fusion_limits),
-        drop_barriers,
-        partial(order_for_running, causes=causes),
-    ]
-    for run in passes:
-        run(module)
+    for each in _without_skipped(passes_for(backend, causes)):
+        each.run(module)
         if observe:
-            observe(getattr(run, "func", run).__name__, module)
+            observe(each.name, module)
     assignment = assign_buffers(module, backend.can_share_buffer)
     thunks = lower(module, assignment, lambda inst: backend.scratch_size(inst, backend.threads))
     if not backend.timed:  # Threads would race to note the times of one thunk.
         share_tiles(thunks, backend.threads, backend.scratch_size)
     if backend.network.waits:
         overlap_collectives(thunks)
-    return Program(
-        module, assignment, causes, thunks, lay_out_arena(thunks, assignment, backend.spare_bytes)
-    )
+    arena = lay_out_arena(thunks, assignment, backend.spare_bytes)
+    check_plan(program := Program(module, assignment, causes, thunks, arena))
+    return program
+
+
+def _without_skipped(passes: list[Pass]) -> list[Pass]:
+    names, skipped = [each.name for each in passes if each.is_optional], skipped_passes()
+    if unknown := [name for name in skipped if name not in names]:
+        choices = ", ".join(names)
+        raise Error(f"INSITU_SKIP names {unknown[0]!r}, but the optional passes are {choices}")
+    return [each for each in passes if each.name not in skipped]

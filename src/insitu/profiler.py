@@ -14,9 +14,10 @@ import numpy as np
 
 from insitu.codegen.timings import MAX_EVENTS, Timings
 from insitu.hlo import Instruction
+from insitu.hlo.frames import shortened
 from insitu.hlo.shape import Array
 from insitu.runtime import thunks as t
-from insitu.runtime.summaries import flops_of, summarise, work_of
+from insitu.runtime.summaries import commonest, flops_of, summarise, work_of
 
 TABLE_ROWS = 30
 
@@ -33,6 +34,11 @@ class Step:
     kind: str
     flops: int  # of a product, in all its calls
     bytes: int  # that a step on whole arrays reads and writes, in all its calls
+    library: str | None = None  # file:line in the package that the user's line calls
+
+    @property
+    def place(self) -> str:
+        return f"  at {shortened(self.source, self.library)}" if self.source else ""
 
     @property
     def rate(self) -> str:
@@ -66,7 +72,7 @@ class Profile:
         def table(title: str, rows: list[Step]) -> list[str]:
             return [f"{'ms':>10} {'share':>6} {'calls':>10} {'rate':>14}  {title}"] + [
                 f"{x.seconds * 1e3:10.3f} {x.seconds / (total or 1):6.1%} {x.calls:10,}"
-                f" {x.rate:>14}  {x.name}" + f"  at {x.source}" * bool(x.source)
+                f" {x.rate:>14}  {x.name}{x.place}"
                 for x in rows
             ]
 
@@ -104,9 +110,9 @@ def profile_of(commands: Any) -> Profile:
         name, source = summarise(thunk)
         kind, work = re.split("[ :]", name)[0], work_of(thunk)
         flops = sum(map(flops_of, work)) if isinstance(thunk, t.DotThunk) else 0
-        steps.append(
-            Step(name, source, calls, own / 1e9, kind, calls * flops, calls * _bytes(thunk, work))
-        )
+        library = commonest(x.origin.lines.library for x in work if x.origin and x.source == source)
+        moved = calls * _bytes(thunk, work)
+        steps.append(Step(name, source, calls, own / 1e9, kind, calls * flops, moved, library))
     return Profile(steps, timings.events, steps[-1].calls if steps else 0)
 
 

@@ -5,7 +5,14 @@ import pytest
 from fuzz.planning import without_code
 from fuzz.programs import random_program
 from fuzz.shrink import shrink
-from fuzz.trial import check_program, exact_program, expected_results, jax_program, rounding_program
+from fuzz.trial import (
+    check_program,
+    exact_program,
+    expected_results,
+    jax_program,
+    rounding_program,
+    sparse_program,
+)
 from insitu.codegen import region
 from insitu.hlo import parse
 from insitu.passes.expand import finite
@@ -28,6 +35,11 @@ def test_random_program_that_rounds(seed):
     check_program(*rounding_program(seed), seed)
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_random_spelling_of_a_sparse_step(seed):
+    check_program(*sparse_program(seed), seed)
+
+
 def test_a_planted_fault_in_rounding_is_found(monkeypatch):
     monkeypatch.setattr(finite, "_predicate_behind", lambda *_: None)
     with pytest.raises(AssertionError, match="inaccurate result"):
@@ -38,7 +50,7 @@ def test_a_planted_fault_in_rounding_is_found(monkeypatch):
 @pytest.mark.parametrize("path", REGRESSIONS, ids=lambda path: path.stem)
 def test_program_that_once_failed(path):
     hlo = path.read_text()
-    for seed in range(3):
+    for seed in (1, 3, 5):  # These give finite arguments.
         check_program(hlo, expected_results(hlo, seed), seed)
 
 

@@ -13,8 +13,6 @@ from hlo_programs import PROGRAMS
 from support import assert_same, random_arguments
 
 import insitu
-from insitu import pipeline
-from insitu.checker import check_plan
 from insitu.collectives.world import join
 from insitu.cpu.backend import CpuBackend
 from insitu.executable import Executable
@@ -137,12 +135,6 @@ def check_examples():
     passed("examples")
 
 
-def checked(*fields, make=pipeline.Program):
-    check_plan(program := make(*fields))
-    return program
-
-
 if __name__ == "__main__":
-    pipeline.Program = checked
     for kind in sys.argv[1:]:
         globals()[f"check_{kind}"]()

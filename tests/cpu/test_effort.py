@@ -6,6 +6,8 @@ import pytest
 from jax import lax
 from support import assert_matches_jax
 
+import insitu
+from fuzz.hostile import fenced
 from insitu.cpu import native
 
 
@@ -62,3 +64,15 @@ def test_long_straight_code_is_cut_for_the_schedulers(parts):
 
     assert_matches_jax(lambda *xs: lax.fori_loop(0, 9, step, list(xs)), *[ones(4)] * 80)
     assert any("annotation" in text for text, _ in parts)
+
+
+def test_unoptimised_code_reads_no_further_than_a_scalar():
+    given = np.array([2.0]), np.array([1.0])
+    hlo = """ENTRY main {
+      x = f64[1] parameter(0)
+      y = f64[1] parameter(1)
+      zero = f64[1] constant({0})
+      test = pred[1] compare(y, zero), direction=GT
+      ROOT chosen = f64[1] select(test, x, zero)
+    }"""
+    assert insitu.compile(hlo)(*map(fenced, given)) == (2.0,)

@@ -36,7 +36,7 @@ from dataclasses import replace
 from fuzz.mutants import try_mutant
 from insitu import pipeline
 
-lay_out = pipeline.lay_out_arena
+lay_out, pipeline.check_plan = pipeline.lay_out_arena, id
 pipeline.lay_out_arena = lambda *xs: replace(arena := lay_out(*xs), size=arena.size // 128 * 64)
 try_mutant('''ENTRY main {
   x = f32[20,20] parameter(0)

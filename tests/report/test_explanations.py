@@ -301,3 +301,18 @@ def test_report_says_what_fills_the_scratch():
     assert f"{line}\n" in text
     assert f"f32[1000,1000] {line}" in report.html()
     assert "fullest" not in str(insitu.explain(gram, X[:100]))
+
+
+def test_the_user_s_line_comes_before_the_library_s(tmp_path):
+    path = tmp_path / "site-packages" / "tables" / "steps.py"
+    path.parent.mkdir(parents=True)
+    path.write_text("def bump(x, i):\n    return x.at[i].add(1)\n")
+    bump = runpy.run_path(str(path))["bump"]
+
+    def fn(x):
+        return bump(x, 3)  # the user's
+
+    (copy,) = insitu.explain(fn, X).copies
+    assert copy.source.startswith(__file__) and "the user's" in copy.overwritten.code
+    assert ", in tables/steps.py:2\n" in str(copy) and str(tmp_path) not in str(copy)
+    assert ", in tables/steps.py:2\n" in str(insitu.profile(fn, X))

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from itertools import combinations, count
+from functools import cache
+from itertools import count, pairwise
 from typing import NamedTuple
 
+from insitu.checker.facts import Fact, Facts, Place, Span, Symbol
+from insitu.errors import Error
 from insitu.memory.buffers import Buffer, Pool, Rotation, Space
 
-Symbol = Hashable
 _ALLOCATION_BITS = 48  # Every allocation gets its own part of one address space.
 
 
-class PlanError(AssertionError):
+class PlanError(Error):
     """A fault in the compiler: its plan would not compute what the module means."""
-
-
-class Span(NamedTuple):
-    start: int
-    stop: int
-
-    def overlaps(self, other: Span) -> bool:
-        return max(self.start, other.start) < min(self.stop, other.stop)
-
-
-class Place(NamedTuple):
-    """Where a buffer's contents are. A pool's member may be in any of its homes."""
-
-    spans: tuple[Span, ...]
-    member: Buffer | None = None
-
-    def overlaps(self, other: Place) -> bool:
-        if self.member and other.member and self.member.pool is other.member.pool:
-            return self.member is other.member
-        return any(mine.overlaps(theirs) for mine in self.spans for theirs in other.spans)
 
 
 class Access(NamedTuple):
@@ -45,23 +27,15 @@ class Access(NamedTuple):
     since: int = 0  # when that was written
 
 
-@dataclass(frozen=True)
-class Fact:
-    symbols: frozenset[Symbol]
-    time: int
-
-
-Facts = dict[Place, Fact]
-
-
 class Contents:
     """The facts at one point of the replay, and every access so far."""
 
     def __init__(self, arena_size: int) -> None:
         self.arena_size = arena_size
-        self.facts: Facts = {}
+        self.facts = Facts()
         self.accesses: list[Access] = []
         self.clock = count(1)
+        self.place = cache(self._place)
         self._allocations: dict[Hashable, int] = {(Space.ARENA, 0): 0}
 
     def home(self, buffer: Buffer) -> Place:
@@ -72,36 +46,35 @@ class Contents:
         base = self._allocations.setdefault(key, len(self._allocations)) << _ALLOCATION_BITS
         return Place((Span(base + buffer.offset, base + buffer.offset + buffer.size),))
 
-    def place(self, buffer: Buffer) -> Place:
+    def _place(self, buffer: Buffer) -> Place:
         if not buffer.pool:
             return self.home(buffer)
         return Place(tuple(self.home(member).spans[0] for member in buffer.pool.members), buffer)
 
     def symbols(self, place: Place) -> frozenset[Symbol]:
-        return self.facts[place].symbols if place in self.facts else frozenset()
-
-    def places_of(self, symbol: Symbol) -> set[Place]:
-        return {place for place, fact in self.facts.items() if symbol in fact.symbols}
+        fact = self.facts.get(place)
+        return fact.symbols if fact else frozenset()
 
     def add_name(self, place: Place, symbol: Symbol) -> None:
         """Note that the place holds this value too."""
-        time = self.facts[place].time if place in self.facts else next(self.clock)
-        self.facts[place] = Fact(self.symbols(place) | {symbol}, time)
+        symbols, time = self.facts.get(place) or Fact(frozenset(), next(self.clock))
+        self.facts.put(place, Fact(symbols | {symbol}, time))
 
     def rename(self, buffer: Buffer, symbol: Symbol) -> None:
         """Know the contents by this name alone. No memory is touched."""
-        self.facts[self.place(buffer)] = Fact(frozenset([symbol]), next(self.clock))
+        self.facts.put(self.place(buffer), Fact(frozenset([symbol]), next(self.clock)))
 
     def read(self, buffer: Buffer, symbol: Symbol) -> None:
         self._follow_pointer(buffer)
         self.expect(self.place(buffer), buffer, symbol)
 
     def expect(self, place: Place, buffer: Buffer, symbol: Symbol) -> None:
-        if symbol not in self.symbols(place):
-            found = [s for at, f in self.facts.items() if at.overlaps(place) for s in f.symbols]
+        fact = self.facts.get(place)
+        if not fact or symbol not in fact.symbols:
+            found = [x for at in self.facts.overlapping(place) for x in self.symbols(at)]
             held = " and ".join(sorted(map(str, found))) or "nothing known"
             raise PlanError(f"needs {symbol} in buffer {buffer.name}, which holds {held}")
-        self.accesses.append(Access(place, False, buffer, symbol, self.facts[place].time))
+        self.accesses.append(Access(place, False, buffer, symbol, fact.time))
 
     def write(self, buffer: Buffer, symbols: Iterable[Symbol]) -> None:
         if not buffer.size:
@@ -113,8 +86,10 @@ class Contents:
         self._replace(self.place(buffer), buffer, frozenset(symbols))
 
     def _replace(self, place: Place, buffer: Buffer, symbols: frozenset[Symbol]) -> None:
-        self.facts = {at: fact for at, fact in self.facts.items() if not at.overlaps(place)}
-        self.facts[place] = Fact(symbols, next(self.clock))
+        for other in self.facts.overlapping(place):
+            if other != place:
+                self.facts.put(other, None)
+        self.facts.put(place, Fact(symbols, next(self.clock)))
         self.accesses.append(Access(place, True, buffer))
 
     def _follow_pointer(self, buffer: Buffer) -> None:
@@ -126,14 +101,13 @@ class Contents:
         self.accesses.append(Access(self.home(pool.cells), True, pool.cells))
 
     def bind(self, pool: Pool) -> None:
-        for a, b in combinations(pool.members, 2):
+        for a, b in pairwise(sorted(pool.members, key=lambda member: self.home(member).spans)):
             if a.size != b.size or self.home(a).overlaps(self.home(b)):
                 raise PlanError(f"buffers {a.name} and {b.name} cannot trade memory")
         self.write(pool.cells, [_Pointers(pool)])
         for member in pool.members:
-            self.facts.pop(self.place(member), None)
-            if fact := self.facts.pop(self.home(member), None):
-                self.facts[self.place(member)] = fact
+            self.facts.put(self.place(member), self.facts.get(self.home(member)))
+            self.facts.put(self.home(member), None)
 
     def rotate(self, rotation: Rotation) -> None:
         """Replays the pointer moves themselves, which must be a permutation within each pool."""
@@ -169,14 +143,3 @@ class _Pointers:
 
     def __str__(self) -> str:
         return "the pointers to " + ", ".join(member.name for member in self.pool.members)
-
-
-def common_facts(paths: Sequence[Facts]) -> Facts:
-    """What is true whichever path was taken."""
-    common = {}
-    for place in paths[0]:
-        if all(place in facts for facts in paths):
-            each = [facts[place] for facts in paths]
-            symbols = frozenset.intersection(*(fact.symbols for fact in each))
-            common[place] = Fact(symbols, min(fact.time for fact in each))
-    return common

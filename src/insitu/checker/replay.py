@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from insitu.checker.contents import Contents, Place, PlanError, common_facts
+from insitu.checker.contents import Contents, PlanError
+from insitu.checker.facts import Place
 from insitu.checker.overlap import reads_before_writing
 from insitu.checker.races import check_order
 from insitu.hlo import Computation, Instruction, Kind, Shape, kind_of
@@ -46,10 +47,11 @@ def check_plan(program: Program, graph: Graph = execution_graph) -> None:
     for n, parameter in enumerate(entry.parameters):
         given = donated.get(n) or Buffer(parameter.shape.bytes, parameter.name, Space.ARGUMENT, n)
         replay.memory.add_name(replay.memory.home(given), _Value(parameter))
-    replay.sequence(program.thunks)
-    with _blaming("the end of the program"):
-        for result, buffer in zip(entry.root.operands, results, strict=True):
-            replay.read(buffer, result)
+    with _blaming(f"a fault in insitu made a wrong plan for {program.module.name}"):
+        replay.sequence(program.thunks)
+        with _blaming("the end of the program"):
+            for result, buffer in zip(entry.root.operands, results, strict=True):
+                replay.read(buffer, result)
 
 
 @contextmanager
@@ -195,7 +197,7 @@ class _Replay:
         given += map(self.value, inst.operands[len(state) :])
         for callee in inst.called:
             self.passed.update(zip(callee.parameters, given, strict=True))
-        before, began, first = dict(memory.facts), next(memory.clock), len(memory.accesses)
+        mark, began, first = len(memory.facts.journal), next(memory.clock), len(memory.accesses)
         for n, buffer in stored:
             memory.rename(buffer, given[n])
         test()
@@ -208,26 +210,28 @@ class _Replay:
             for access in memory.accesses[first:]:
                 if not access.writes and access.since < began:
                     memory.expect(access.place, access.buffer, access.symbol)
-        untouched = {at: fact for at, fact in memory.facts.items() if fact.time < began}
-        memory.facts = common_facts([untouched, before])
+        changes = memory.facts.undo(mark).items()
+        memory.facts.join([{}, {at: x if x and x.time < began else None for at, x in changes}])
         for n, buffer in stored:
             memory.rename(buffer, _Value(inst, n))
 
     def case(self, inst: Instruction, branches: Sequence[Step]) -> None:
         """A result is wherever every branch leaves it."""
         memory, paths = self.memory, []
-        before, given = memory.facts, [self.value(operand) for operand in inst.operands[1:]]
+        mark, given = (
+            len(memory.facts.journal),
+            [self.value(operand) for operand in inst.operands[1:]],
+        )
         found: list[list[set[Place]]] = [[] for _ in inst.shape.elements]
         for computation, run in zip(inst.called, branches, strict=True):
             self.passed.update(zip(computation.parameters, given, strict=True))
-            memory.facts = dict(before)
             run()
-            paths.append(memory.facts)
             for places, result in zip(
                 found, map(self.value, computation.root.operands), strict=True
             ):
-                places += [] if self.is_anything(result) else [memory.places_of(result)]
-        memory.facts = common_facts(paths)
+                places += [] if self.is_anything(result) else [memory.facts.holding(result)]
+            paths.append(memory.facts.undo(mark))
+        memory.facts.join(paths)
         for n, places in enumerate(found):
             if not places:
                 self.undefined.add(_Value(inst, n))

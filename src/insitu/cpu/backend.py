@@ -10,21 +10,31 @@ from insitu.callouts import is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
-from insitu.cpu import native
+from insitu.cpu import native, products
 from insitu.cpu.callouts import keep_small_callouts_in_registers
 from insitu.cpu.collectives import NETWORK, Calls, request_bytes
 from insitu.cpu.commands import CpuCommandBuffer, Image
+from insitu.cpu.fft import lower_transforms
+from insitu.cpu.linalg import lay_out_calls
 from insitu.cpu.parts import PartedUnit
-from insitu.cpu.prepare import prepare
 from insitu.cpu.recorder import Recording, routine_for
+from insitu.cpu.reductions import split_reductions
 from insitu.cpu.resources import thread_count
 from insitu.cpu.routines import ROUTINES
+from insitu.cpu.sorting import prune_sorts
 from insitu.cpu.support.system import THREAD_STACK_BYTES
 from insitu.errors import Error
-from insitu.hlo import Instruction, Module
+from insitu.hlo import Instruction
 from insitu.hlo.ops import AMONG_DEVICES
 from insitu.memory.buffers import Space
+from insitu.passes import Pass, optional, required
+from insitu.passes.active import run_active_members
+from insitu.passes.blocks import run_steps_in_blocks
+from insitu.passes.columns import split_columns
+from insitu.passes.expand.cumulative import use_cumulate
 from insitu.passes.fuse import FusionLimits
+from insitu.passes.in_place import run_routines_on_slices
+from insitu.passes.tiling import tile
 from insitu.runtime.program import Program
 
 MAX_STACK_BYTES = THREAD_STACK_BYTES // 4
@@ -45,9 +55,22 @@ class CpuBackend:
         network = vars(self.network) | {"summed_types": types}
         return repr((self.target, network))
 
-    def prepare(self, module: Module) -> None:
-        prepare(module, self.target, self.fusion_limits)
-        keep_small_callouts_in_registers(module)
+    @property
+    def passes(self) -> list[Pass]:
+        return [
+            optional(run_active_members),
+            optional(split_columns),
+            optional(run_steps_in_blocks, self.target.vector_bytes),
+            required(use_cumulate),
+            optional(tile, self.fusion_limits),
+            required(lower_transforms, self.target),
+            required(lay_out_calls),
+            required(split_reductions),  # A long sum has to be blocked.
+            required(products.prepare_products, self.target),
+            optional(prune_sorts),
+            optional(run_routines_on_slices),
+            optional(keep_small_callouts_in_registers),
+        ]
 
     def scratch_size(self, inst: Instruction, threads: int) -> int:
         inst = routine_in(inst)

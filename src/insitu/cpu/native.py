@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -22,6 +23,7 @@ from insitu.cpu.resources import thread_count
 from insitu.errors import Error
 
 _IMPLIED_CALLS = 32  # such as memcpy, which LLVM calls by itself
+_PLAIN_LOAD = re.compile(" = load (?!atomic|volatile)")
 _SPARE_BYTES = 32 << 20
 _PROVIDERS: dict[str, Callable[[str], int]] = {}
 
@@ -91,6 +93,10 @@ def prepared(text: str, target: Target, is_quick: bool = False) -> Callable[[], 
     llvmlite puts one lock around all of LLVM, which needs none between modules that share no
     context and no target machine. So this calls the function behind the lock.
     """
+    if (
+        is_quick
+    ):  # The quick selector folds a scalar load into a vector instruction, which overruns.
+        text = _PLAIN_LOAD.sub(" = load volatile ", text)
     module, lib = _parse(text + _room_for_calls(text, target), target), llvm.ffi.lib
     idle = _idle_machines(target, is_quick)
 

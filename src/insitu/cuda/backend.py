@@ -29,8 +29,9 @@ from insitu.cuda.recorder import record
 from insitu.cuda.threads import WARP
 from insitu.cuda.transfers import pair_transfers
 from insitu.errors import Error
-from insitu.hlo import Instruction, Module
+from insitu.hlo import Instruction
 from insitu.memory.buffers import Space
+from insitu.passes import Pass, optional, required
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.expand.cumulative import cumulate_in_blocks
 from insitu.passes.fuse import FusionLimits
@@ -65,13 +66,16 @@ class CudaBackend:
         """The PTX suits every GPU, but one that the caller chose cannot be stored."""
         return None if self.device else repr(("cuda", self.keeps_results, libdevice_digest()))
 
-    def prepare(self, module: Module) -> None:
-        pair_transfers(module)
-        run_steps_in_blocks(module, WARP_BYTES)
-        tile(module, self.fusion_limits)
-        cumulate_in_blocks(module)
-        libraries.prepare(module)
-        run_routines_on_slices(module)
+    @property
+    def passes(self) -> list[Pass]:
+        return [
+            required(pair_transfers),
+            optional(run_steps_in_blocks, WARP_BYTES),
+            optional(tile, self.fusion_limits),
+            required(cumulate_in_blocks),
+            required(libraries.call_libraries),
+            optional(run_routines_on_slices),
+        ]
 
     def scratch_size(self, inst: Instruction, threads: int) -> int:
         return operation_for(inst).scratch_size(inst)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 from insitu.errors import Error
 from insitu.hlo.attributes import Attributes
@@ -21,13 +21,31 @@ class Document:
     text: str = field(repr=False)
 
 
+class Lines(NamedTuple):
+    """The Python that made an instruction, each as file:line."""
+
+    user: str | None = None
+    library: str | None = None  # in an installed package that the user's line called
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
     """Where an instruction came from. Passes hand it on to the instructions they create."""
 
     document: Document
     offset: int
-    source: str | None = None  # file:line of the user's Python
+    lines: Lines = field(default_factory=Lines)
+
+    @property
+    def source(self) -> str | None:
+        return self.lines.user or self.lines.library
+
+    def called_from(self, caller: Origin | None) -> Origin:
+        """JAX records only the innermost frames, and none for a function that it lowers once."""
+        if self.lines.user or not caller or not caller.source:
+            return self
+        lines = Lines(caller.lines.user, self.lines.library or caller.lines.library)
+        return Origin(self.document, self.offset, lines)
 
     @property
     def line(self) -> int:

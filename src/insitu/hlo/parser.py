@@ -9,7 +9,7 @@ from insitu.hlo import spellings
 from insitu.hlo.attributes import Attributes
 from insitu.hlo.frames import Frames
 from insitu.hlo.growth import Growth
-from insitu.hlo.ir import Computation, Document, Instruction, Module, Origin
+from insitu.hlo.ir import Computation, Document, Instruction, Lines, Module, Origin
 from insitu.hlo.literals import COMMENT, parse_literal
 from insitu.hlo.ops import LEFT_OUT, OPS, TAKE_DECLARED_SHAPE, Kind
 from insitu.hlo.scanner import CLOSE, COMMA, END, OPEN, STRING, Scanner, token
@@ -54,7 +54,7 @@ class _Parser(Scanner):
         self.scope: dict[str, Instruction] = {}
         self.known_shapes: dict[str, Shape] = {}
         self.known_attributes: dict[tuple[str, ...], Attributes] = {}
-        self.known_sources: dict[str | None, str | None] = {None: None}
+        self.known_lines: dict[str | None, Lines] = {}
         self.header = self.accept(_HEADER)
         self.options = {key: value for key, value, _ in self.raw_attributes()}
         self.frames, self.growth = Frames(self), Growth(self.text)
@@ -111,7 +111,7 @@ class _Parser(Scanner):
         if attrs is not None and shape in self.known_shapes:
             operands = [] if opcode in _TAKE_TEXT else self.plain_operands(inside)
             if operands is not None:
-                self.at, origin = line.end(), Origin(self.document, offset, self.source(metadata))
+                self.at, origin = line.end(), Origin(self.document, offset, self.lines(metadata))
                 return Instruction(
                     opcode, self.known_shapes[shape], operands, attrs.copy(), name, origin
                 )
@@ -127,10 +127,10 @@ class _Parser(Scanner):
         except KeyError:
             return None
 
-    def source(self, metadata: str | None) -> str | None:
-        if metadata not in self.known_sources:
-            self.known_sources[metadata] = self.frames.source(metadata or "")
-        return self.known_sources[metadata]
+    def lines(self, metadata: str | None) -> Lines:
+        if metadata not in self.known_lines:
+            self.known_lines[metadata] = self.frames.lines(metadata or "")
+        return self.known_lines[metadata]
 
     def read_instruction(self, name: str, offset: int) -> Instruction:
         is_inferred = _OPCODE.match(self.text, self.at)
@@ -156,15 +156,15 @@ class _Parser(Scanner):
                 self.fail(f"%{name}: bad {opcode}: {error}", head.end())
         else:
             inst.operands = self.operands()
-        source = None
+        lines = Lines()
         for key, text, at in self.raw_attributes():
             if key == "metadata":
-                source = self.source(text)
+                lines = self.lines(text)
             elif key == "control-predecessors":
                 inst.control_predecessors = self.look_up_all(self.scope, text, at)
             elif key not in ("literal", "number"):
                 inst.attrs |= cast(Attributes, {key: self.attribute(key, text, at)})
-        inst.origin = Origin(self.document, offset, source)
+        inst.origin = Origin(self.document, offset, lines)
         if is_inferred:
             inst.shape = result_shape(inst)
             self.growth.check_shape(inst)

@@ -14,7 +14,7 @@ import numpy as np
 from insitu.hlo import Builder, Computation, Instruction, Module, Shape
 from insitu.hlo.attributes import Attributes, Notes
 from insitu.hlo.indexing import branches_of
-from insitu.hlo.ir import with_callees
+from insitu.hlo.ir import Origin, with_callees
 from insitu.hlo.ops import INEXACT
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import tuple_shape
@@ -65,9 +65,12 @@ class _Flattener:
         self.by_text: dict[str, Computation] = {}
         self.by_original: dict[Computation, Computation] = {}
 
-    def computation(self, original: Computation, as_tuple: bool) -> Computation:
+    def computation(
+        self, original: Computation, as_tuple: bool, caller: Origin | None = None
+    ) -> Computation:
         b = Builder()
-        return self.finish(b, original, [_parameters(b, p) for p in original.parameters], as_tuple)
+        arguments, b.origin = [_parameters(b, p) for p in original.parameters], caller
+        return self.finish(b, original, arguments, as_tuple)
 
     def finish(
         self, b: Builder, original: Computation, arguments: Sequence[Tree], as_tuple: bool
@@ -89,7 +92,7 @@ class _Flattener:
         caller = b.origin
         for inst in computation.instructions:
             if inst not in values:
-                b.origin = caller if caller and caller.source and not inst.source else inst.origin
+                b.origin = inst.origin.called_from(caller) if inst.origin else caller
                 values[inst] = self.instruction(b, inst, [values[o] for o in inst.operands])
         return values[computation.root]
 
@@ -117,11 +120,12 @@ class _Flattener:
         shape, operands = inst.shape, _leaves(tuple(given))
         if opcode in ("while", "loop"):
             opcode, shape = "loop", tuple_shape([shape])
-            condition = self.computation(inst.attrs["condition"], False)
-            attrs = Attributes(condition=condition, body=self.computation(inst.attrs["body"], True))
+            condition = self.computation(inst.attrs["condition"], False, b.origin)
+            body = self.computation(inst.attrs["body"], True, b.origin)
+            attrs = Attributes(condition=condition, body=body)
         elif opcode in ("conditional", "case"):
             opcode, shape = "case", tuple_shape([shape])
-            attrs = {"branch_computations": tuple(self.branches(inst))}
+            attrs = {"branch_computations": tuple(self.branches(inst, b.origin))}
         else:
             dropped = Notes.__optional_keys__ if opcode == "custom-call" else _DROPPED
             kept = {key: value for key, value in inst.attrs.items() if key not in dropped}
@@ -131,8 +135,8 @@ class _Flattener:
         flat = b.add(Instruction(opcode, shape, operands, attrs, inst.name, b.origin))
         return _assemble(inst.shape, iter(b.elements(flat)))
 
-    def branches(self, inst: Instruction) -> Iterator[Computation]:
+    def branches(self, inst: Instruction, caller: Origin | None) -> Iterator[Computation]:
         for n, branch in enumerate(branches_of(inst)):
             b = Builder()
-            every = [_parameters(b, operand) for operand in inst.operands[1:]]
+            every, b.origin = [_parameters(b, operand) for operand in inst.operands[1:]], caller
             yield self.finish(b, branch, every if inst.opcode == "case" else [every[n]], True)

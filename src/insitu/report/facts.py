@@ -5,19 +5,14 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
+
+from insitu.hlo.frames import shortened
 
 WIDTH = 96
 
 
 def counted(count: int, one: str, many: str) -> str:
     return f"{count:,} {one if count == 1 else many}"
-
-
-def shortened(place: str) -> str:
-    """A file:line, relative to the working directory if it lies inside it."""
-    path = Path(place)
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else place
 
 
 @dataclass(frozen=True)
@@ -36,9 +31,10 @@ class Line:
     source: str | None = None  # file:line of the user's Python
     place: str = ""  # the source, or else the line of HLO
     code: str = ""
+    library: str | None = None  # file:line in the package that the user's line calls
 
     def __str__(self) -> str:
-        head = f"  {self.event}" + f" at {shortened(self.place)}" * bool(self.place)
+        head = f"  {self.event}" + f" at {shortened(self.place, self.library)}" * bool(self.place)
         return f"{head}\n      {self.code}" if self.code else head
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
+from insitu.hlo.frames import shortened
 from insitu.report.drawings import arena_drawing, graph_drawing, node
-from insitu.report.facts import Copy, Finding, Layout, Step, shortened
+from insitu.report.facts import Copy, Finding, Layout, Step
 
 
 def document(title: str, sections: Iterable[Element]) -> str:
@@ -50,7 +51,7 @@ def _card(finding: Finding) -> Element:
         node(
             "li",
             node("span", line.event, class_="event"),
-            node("span", shortened(line.place), class_="place"),
+            node("span", shortened(line.place, line.library), class_="place"),
             *([node("pre", line.code)] if line.code else []),
         )
         for line in finding.lines

@@ -38,7 +38,7 @@ def line_of(inst: Instruction, event: str) -> Line:
     if inst.origin is None:
         return Line(event)
     if source := inst.origin.source:
-        return Line(event, source, source, _quoted(_python_at(source)))
+        return Line(event, source, source, _quoted(_python_at(source)), inst.origin.lines.library)
     document, start = inst.origin.document, inst.origin.offset
     code = document.text[start : start + 2 * QUOTED_COLUMNS].partition("\n")[0]
     return Line(event, None, f"{document.name}:{inst.origin.line}", _quoted(code))

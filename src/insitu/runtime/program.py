@@ -10,6 +10,7 @@ from insitu.callouts import Host
 from insitu.hlo import Instruction, Module
 from insitu.memory.assignment import Assignment
 from insitu.memory.ordering import Causes
+from insitu.passes import Pass
 from insitu.passes.collectives import Network
 from insitu.passes.fuse import FusionLimits
 from insitu.runtime.arena import Arena
@@ -49,8 +50,9 @@ class Backend(Protocol):
     def cache_key(self) -> str | None:
         """All that the code depends on, other than the program. None if it cannot be stored."""
 
-    def prepare(self, module: Module) -> None:
-        """Rewrite a simplified module into the forms that this target runs best."""
+    @property
+    def passes(self) -> list[Pass]:
+        """They rewrite a simplified module into the forms that this target runs best."""
 
     def scratch_size(self, inst: Instruction, threads: int) -> int:
         """The bytes of scratch memory that the instruction's thunk needs, on so many threads."""

@@ -3,12 +3,12 @@ import pytest
 from support import assert_matches_interpreter, plan_of
 
 from insitu.cpu.backend import CpuBackend
+from insitu.passes import required
 from insitu.passes.expand.cumulative import cumulate_in_blocks
 
 
 class WithoutRoutine(CpuBackend):
-    def prepare(self, module):
-        cumulate_in_blocks(module)
+    passes = (required(cumulate_in_blocks),)
 
 
 def running(dims, axis, reverse=False, dtype="f32", opcode="add", start=0, short_by=0):

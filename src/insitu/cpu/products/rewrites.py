@@ -30,7 +30,7 @@ MAX_LIGHT_BYTES = 64 * 1024
 LIGHT_SHARE, HEAVY_SHARE = 0.85, 0.6
 
 
-def prepare(module: Module, target: Target) -> None:
+def prepare_products(module: Module, target: Target) -> None:
     def is_affected(inst: Instruction) -> bool:
         if inst.opcode == "loop":
             return any(map(conversion_of, inst.operands)) or _has_awkward_weights(inst, target)

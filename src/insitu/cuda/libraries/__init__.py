@@ -27,7 +27,7 @@ _RULES = merge_rules(
 _ALWAYS = {"split-fft", *linear_algebra.RULES}
 
 
-def prepare(module: Module) -> None:
+def call_libraries(module: Module) -> None:
     if any(
         inst.opcode in _ALWAYS or dots.suits_cublas(inst) or convolutions.suits_cudnn(inst)
         for computation in module.computations

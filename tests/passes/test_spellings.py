@@ -1,0 +1,52 @@
+"""However a sparse step is spelt, it is right and does work of its own size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from spellings import DENSE, SPARSE, WIDTH
+from support import hlo_of
+
+import insitu
+
+ROWS = 2048
+rng = np.random.default_rng(0)
+# Repeated, neighbouring, out of range, and at the ends of their type.
+NUMBERS = np.array([3, 4, 3, -1, 0, ROWS - 1, ROWS, -5000, 2**31 - 1, -(2**31), 7], np.int32)
+TABLE, VALUES = (rng.standard_normal((n, WIDTH), np.float32) for n in (ROWS, len(NUMBERS)))
+
+
+def report_on(step):
+    def fn(table, numbers, values):
+        return lax.scan(lambda x, given: (step(x, *given), None), table, (numbers, values))[0]
+
+    executable = insitu.compile(hlo_of(fn, TABLE, NUMBERS, VALUES, donate_argnums=0))
+    (result,) = executable(TABLE.copy(), NUMBERS, VALUES)
+    np.testing.assert_allclose(result, jax.jit(fn)(TABLE, NUMBERS, VALUES), 1e-4, 1e-4)
+    return executable.report
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_sparse_step_runs_in_place(name):
+    report = report_on(SPARSE[name])
+    assert not report.whole_array_work and not any(copy.in_loop for copy in report.copies)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_dense_step_is_right_and_reported(name):
+    assert report_on(DENSE[name]).whole_array_work
+
+
+def test_gradient_of_a_loop_keeps_only_what_each_step_overwrote():
+    numbers = rng.integers(0, ROWS, 200, np.int32)
+
+    def loss(table):
+        def step(x, i):
+            return x.at[i].set(jnp.tanh(x[i] * x[i - 1])), None
+
+        return (lax.scan(step, table, numbers)[0] ** 2).sum()
+
+    gradient = jax.grad(loss)
+    np.testing.assert_allclose(insitu.jit(gradient)(TABLE), jax.jit(gradient)(TABLE), 1e-4, 1e-5)
+    assert insitu.explain(gradient, TABLE).temp_bytes < 3 * TABLE.nbytes
