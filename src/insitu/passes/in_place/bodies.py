@@ -40,14 +40,14 @@ from insitu.passes.patterns import splat_value, without_reshapes
 MIN_RUN_BYTES = 32  # of neighbouring elements, for a transpose to be as fast in place as stored
 
 
-def hopeful_summaries(b: Editor) -> Summaries | None:
+def hopeful_summaries(b: Editor, usually: bool = False) -> Summaries | None:
     """None if no control gives a version of an array."""
     hopeful = Summaries(b.summaries.ranges)
     hopeful.exact = b.summaries.exact
     for x in b.live(["get-tuple-element"]):
         control, index = x.operands[0], x.attrs["index"]
         if is_large(x.shape) and has_bodies(control):
-            if (number := operand_behind(control, index)) is not None:
+            if (number := operand_behind(control, index, usually)) is not None:
                 hopeful.enter(x, control.operands[number])
             elif control.opcode == "case" and _is_mostly_zero(x):
                 hopeful.enter(x, b.full(x.shape, 0))
@@ -68,7 +68,7 @@ def _is_mostly_zero(result: Instruction) -> bool:
 
 def work_on_whole_arrays(b: Editor) -> None:
     """A loop or a case on a view of an array, which is then put back, gets the array instead."""
-    _each_hidden_update(b, _widen_one)
+    _each_hidden_update(b, _widen_one, usually=True)
 
 
 def replay_hidden_updates(b: Editor) -> None:
@@ -76,10 +76,12 @@ def replay_hidden_updates(b: Editor) -> None:
 
 
 def _each_hidden_update(
-    b: Editor, change: Callable[[Editor, Summaries, Sequence[Instruction], Instruction], bool]
+    b: Editor,
+    change: Callable[[Editor, Summaries, Sequence[Instruction], Instruction], bool],
+    usually: bool = False,
 ) -> None:
     """`change` gets the arrays that an array comes from, itself first, and their common base."""
-    hopeful, kept, tried = hopeful_summaries(b), kept_arrays(b), set[Instruction]()
+    hopeful, kept, tried = hopeful_summaries(b, usually), kept_arrays(b), set[Instruction]()
     while hopeful:
         roots = (x for x in alike_descendants(b, hopeful.entered) if x in kept)
         for root in (x for x in roots if x not in tried and x.opcode != "reshape"):
@@ -94,7 +96,7 @@ def _each_hidden_update(
                 ):
                     tried.remove(root)
                     b.finish_edits()
-                    hopeful, kept = hopeful_summaries(b), kept_arrays(b)
+                    hopeful, kept = hopeful_summaries(b, usually), kept_arrays(b)
                     break
         else:
             return
@@ -104,21 +106,21 @@ def _widen_one(
     b: Editor, hopeful: Summaries, cone: Sequence[Instruction], base: Instruction
 ) -> bool:
     first = whole_array(hopeful.of(base).base, base.shape.dims)
+    wholes = [base]
     for result in sorted((x for x in cone if x in hopeful.entered), key=hopeful.number):
         view, control = hopeful.of(result).base, result.operands[0]
-        if (
-            view.build is a.load
-            and view.args[0] is first
-            and not whole_array(view, result.shape.dims)
-        ):
-            if not _is_one_to_one(view.args[1], result, base):
-                return False
-            later = [x for x in cone if not b.depends(control, x)]
-            if any(b.depends(x, control) for x in view.args[1].arrays):
-                return False
-            before = _pass_whole_array(b, result, view.args[1], base)
-            read_from(b, later, {base: before})
-            return True
+        if view.build is not a.load or view.args[0] is not first:
+            continue
+        if whole_array(view, result.shape.dims):
+            wholes.append(result)
+            continue
+        place, array = view.args[1], [x for x in wholes if x is base or b.depends(control, x)][-1]
+        steered = any(b.depends(x, control) for x in place.arrays)
+        if steered or not _is_one_to_one(place, result, array):
+            return False
+        later = [x for x in cone if not b.depends(control, x)]
+        read_from(b, later, {array: _pass_whole_array(b, result, place, array)})
+        return True
     return False
 
 
@@ -148,7 +150,7 @@ def _pass_whole_array(
     ]  # In their common dimensions, it is a box.
     dims = all(array.shape.size % n == 0 for n in strides) and common_dims(views)
     array = b.reshape(array, dims := dims or array.shape.dims)
-    number, is_loop = operand_behind(control, index), control.opcode == "loop"
+    number, is_loop = operand_behind(control, index, True), control.opcode == "loop"
     assert number is not None
     variables, at = a.any_index(result.shape.dims), a.unflattened(place, dims)
     outer = Reader(b, variables)

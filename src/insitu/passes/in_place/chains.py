@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 
-from insitu.analysis.loops import has_bodies, result_bodies, trip_count
+from insitu.analysis.loops import has_bodies, result_bodies, trip_count, usual_bodies
 from insitu.analysis.registers import is_large
 from insitu.analysis.summaries import has_index_rule
 from insitu.hlo import Instruction, Kind, kind_of
@@ -16,9 +16,13 @@ from insitu.passes.in_place.places import is_few, is_read, is_update, written_si
 from insitu.passes.patterns import splat_value, without_reshapes
 
 
-def operand_behind(control: Instruction, index: int) -> int | None:
-    """The operand that a result of a loop or a case is, but for the updates made to it."""
-    firsts = (x for body in result_bodies(control) for x in _sources(body.root.operands[index]))
+def operand_behind(control: Instruction, index: int, usually: bool = False) -> int | None:
+    """The operand that a result of a loop or a case is, but for the updates made to it.
+
+    `usually` leaves out the branches that only rare inputs take.
+    """
+    bodies = (x for x in result_bodies(control) if not usually or x in usual_bodies(control))
+    firsts = (x for body in bodies for x in _sources(body.root.operands[index], usually))
     numbers = {x.attrs["number"] if x.opcode == "parameter" else None for x in firsts}
     number = numbers.pop()
     if numbers or number is None:
@@ -28,25 +32,28 @@ def operand_behind(control: Instruction, index: int) -> int | None:
     return int(number) + 1
 
 
-def _sources(top: Instruction) -> Iterator[Instruction]:
+def _sources(top: Instruction, usually: bool) -> Iterator[Instruction]:
     """The arrays that it is a version of, whichever side each select on the way takes."""
     pending, seen = [top], {top}
     while pending:
         x = pending.pop()
-        earlier = x.operands[1:] if x.opcode == "select" else [*filter(None, [previous_version(x)])]
+        before = previous_version(x, True, usually)
+        earlier = x.operands[1:] if x.opcode == "select" else [before] if before else []
         if not earlier:
             yield x
         pending += (version for version in earlier if version not in seen)
         seen.update(earlier)
 
 
-def previous_version(x: Instruction, through_control: bool = True) -> Instruction | None:
+def previous_version(
+    x: Instruction, through_control: bool = True, usually: bool = False
+) -> Instruction | None:
     if x.opcode == "reshape" or is_update(x):
         return x.operands[0]
     if through_control and x.opcode == "get-tuple-element":
         control = x.operands[0]
         if has_bodies(control):
-            number = operand_behind(control, x.attrs["index"])
+            number = operand_behind(control, x.attrs["index"], usually)
             return None if number is None else control.operands[number]
     return None
 
