@@ -94,6 +94,10 @@ SPARSE = {
     "queue: two at a time": lambda x, i, u: jnp.concatenate([x[2:], jnp.stack([u, x[i]])]),
     "queue: by any amount": lambda x, i, u: jnp.roll(x, i, 0).at[0].set(u),
     "queue: guarded": lambda x, i, u: jnp.where(u[0] > 0, jnp.roll(x, 1, 0).at[0].set(u), x),
+    "queue: in a branch": lambda x, i, u: lax.cond(
+        u[0] > 0, lambda: jnp.roll(x, 1, 0).at[0].set(u), lambda: x
+    ),
+    "mask: jnp.select": lambda x, i, u: jnp.select([n(x) == i, n(x) == i + 2], [u, -u], x),
     "mask: wraps around": masked(lambda n, i: (n - i) % len(n) < 3),
     "mask: a list": masked(lambda n, i: jnp.isin(n, i + jnp.arange(5))),
     "term: a hat": lambda x, i, u: x + jnp.maximum(0, 3 - abs(n(x) - i)) * u,

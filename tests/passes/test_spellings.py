@@ -38,6 +38,14 @@ def test_dense_step_is_right_and_reported(name):
     assert report_on(DENSE[name]).whole_array_work
 
 
+def test_a_version_that_is_only_looked_at_is_undone_and_not_copied():
+    def step(x, i, u):
+        trial = x.at[i].set(u)
+        return x.at[i + 1].add((trial > u).mean(0))
+
+    assert not report_on(step).copies
+
+
 def test_gradient_of_a_loop_keeps_only_what_each_step_overwrote():
     numbers = rng.integers(0, ROWS, 200, np.int32)
 

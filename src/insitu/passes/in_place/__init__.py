@@ -20,6 +20,7 @@ from insitu.passes.in_place import (
     histories,
     patches,
     predication,
+    replays,
     rings,
     scans,
     sinking,
@@ -47,6 +48,7 @@ STAGES: list[Stage] = [
     branches.branch_on_scalars,
     bodies.replay_hidden_updates,
     patches.shrink_reductions,
+    replays.undo_trial_updates,
     sinking.read_old_from_new,
     sinking.read_before_branching,
     sinking.read_without_making,  # Last, as the others leave versions that are only read.

@@ -27,13 +27,11 @@ from insitu.passes.in_place.chains import (
     is_needed_after,
     kept_arrays,
     reads_little,
-    since_common_version,
     uses,
 )
-from insitu.passes.in_place.guarded import MAX_CHAIN, guard_updates
-from insitu.passes.in_place.places import Place, all_of, is_few, is_update, merged, written_size
+from insitu.passes.in_place.guarded import guard_updates
+from insitu.passes.in_place.places import Place, all_of, is_few, is_update, merged
 from insitu.passes.in_place.reading import Reader, Scratch, place_around, read_at
-from insitu.passes.in_place.replays import read_from, undone
 from insitu.passes.patterns import splat_value, without_reshapes
 
 MIN_REDUCED = 16  # elements for each one that matters, below which vectors are as fast
@@ -46,27 +44,11 @@ def patch_in_place(b: Editor) -> None:
         x for x in b.live() if x in b.owned or is_update(x) or x.opcode == "get-tuple-element"
     ]
     for inst in alike_descendants(b, sources):
-        if inst in kept and inst.opcode == "select":
-            _start_from_made(b, inst)
         new = guard_updates(b, inst) if inst.opcode == "select" else None
         if not new and inst in kept:
             new = patched(b, inst, {})
         if new:
             b.replace(inst, new)
-
-
-def _start_from_made(b: Editor, select: Instruction) -> None:
-    """If a new version is needed whole anyway, the old one is that with its updates undone."""
-    found = since_common_version(select.operands[1], select.operands[2], MAX_CHAIN)
-    if not found or bool(found[1]) == bool(found[2]) or not can_overwrite(b, found[0]):
-        return
-    old, steps = found[0], (found[1] or found[2])[::-1]
-    is_whole = any(
-        user is not select and not reads_little(user, view) for user, view in uses(b, steps[0])
-    )
-    is_sparse = is_few(sum(written_size(x) for x in steps if is_update(x)), select.shape)
-    if is_whole and is_sparse and not is_needed_after(b, steps[0], select):
-        read_from(b, [select], {old: undone(b, steps, steps[0], {})[-1]})
 
 
 def patched(

@@ -12,13 +12,22 @@ from functools import partial
 from typing import NamedTuple
 
 from insitu.analysis.loops import passed_operands, result_bodies, state_size, trip_count
+from insitu.analysis.registers import is_large
 from insitu.hlo import Builder, Computation, Instruction
 from insitu.hlo.builder import Values, build
 from insitu.hlo.ir import in_order
-from insitu.hlo.ops import FILLS, has_effect
+from insitu.hlo.ops import FILLS, UPDATES, has_effect
 from insitu.passes.editor import Editor
-from insitu.passes.in_place.chains import operand_behind, reads_little, uses, versions
-from insitu.passes.in_place.places import Place, is_update, place_of
+from insitu.passes.in_place.chains import (
+    can_overwrite,
+    is_needed_after,
+    kept_arrays,
+    operand_behind,
+    reads_little,
+    uses,
+    versions,
+)
+from insitu.passes.in_place.places import Place, is_few, is_update, place_of, written_size
 from insitu.passes.patterns import without_reshapes
 
 
@@ -145,6 +154,28 @@ def undone(
             )
         found.append(array)
     return found
+
+
+def undo_trial_updates(b: Editor) -> None:
+    """Where a version is made only to be read whole, another starts from it, with that undone."""
+    for update in (x for x in b.live(UPDATES) if is_update(x) and is_large(x.shape)):
+        old = without_reshapes(update.operands[0])
+        steps = _updates_from(b, old, update)
+        if not steps or not is_few(sum(map(written_size, steps)), old.shape):
+            continue
+        trial = steps[-1]
+        is_read_whole = any(not reads_little(user, view) for user, view in uses(b, trial))
+        if is_read_whole and can_overwrite(b, old) and trial not in kept_arrays(b):
+            if not is_needed_after(b, trial, update) and not b.depends(trial, update):
+                read_from(b, [update], {old: undone(b, steps[::-1], trial, {})[-1]})
+
+
+def _updates_from(b: Editor, x: Instruction, other_than: Instruction) -> list[Instruction]:
+    steps = [x]
+    for step in steps:
+        users = (user for user, view in uses(b, step) if user.operands[0] is view)
+        steps += [user for user in users if is_update(user) and user is not other_than][:1]
+    return steps[1:]
 
 
 def read_from(

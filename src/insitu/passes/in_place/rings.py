@@ -10,32 +10,63 @@ from insitu.analysis.loops import state_size
 from insitu.analysis.registers import is_large
 from insitu.analysis.subsets import is_arithmetic, variables_of
 from insitu.analysis.summaries import has_index_rule
-from insitu.hlo import Instruction, Kind, kind_of
+from insitu.hlo import Computation, Instruction, Kind, kind_of
 from insitu.hlo import algebra as a
 from insitu.hlo.algebra import Expr, Index
-from insitu.hlo.shape import S32, array_shape, row_major_strides
+from insitu.hlo.builder import copy_computation
+from insitu.hlo.ir import callees_first
+from insitu.hlo.shape import PRED, S32, array_shape, row_major_strides
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.chains import is_sparse_step, reads_little
 from insitu.passes.in_place.reading import Reader
 
 MIN_LENGTH = 64  # A shorter queue is moved in the time that its indices would take.
+_SHIFTING = ("concatenate", "slice", "gather")
 
 
 def rotate_indices(b: Editor) -> None:
     for loop in b.live(["loop"]):
         body, condition = loop.attrs["body"], loop.attrs["condition"]
-        if not any(
-            x.opcode in ("concatenate", "slice", "gather") and is_large(x.shape)
-            for x in body.instructions
-        ):
+        inside = (x for each in callees_first(body) for x in each.instructions)
+        if not any(x.opcode in _SHIFTING and is_large(x.shape) for x in inside):
             continue
         for n in range(state_size(loop)):
             if is_large(loop.operands[n].shape) and not condition.users()[condition.parameters[n]]:
                 _make_ring(b, loop, n)
 
 
+def _with_select(body: Computation, n: int) -> Computation:
+    """If a result is that of a case whose branches only move and map: a copy that runs both."""
+    new = body.root.operands[n]
+    case = new.operands[0] if new.opcode == "get-tuple-element" else new
+    steps = [
+        x for each in case.called for x in each.instructions if kind_of(x) is not Kind.STRUCTURE
+    ]
+    if case.opcode != "case" or len(case.called) != 2 or not all(map(_is_cheap, steps)):
+        return body
+    if not any(x.opcode in _SHIFTING and is_large(x.shape) for x in steps):
+        return body
+    b = Editor(copy_computation(body), origin=case.origin)
+    case = b.computation.root.operands[n].operands[0]
+    selector, *given = case.operands
+    first, second = (b.inline(each, given).operands for each in case.called)
+    is_first = b.compare("EQ", selector, b.full(selector.shape, selector.shape.dtype is PRED))
+    for result in list(b.users[case]):
+        index = result.attrs["index"]
+        b.replace(result, b.select(is_first, first[index], second[index]))
+    b.finish_edits()
+    return b.computation
+
+
+def _is_cheap(inst: Instruction) -> bool:
+    is_large_fold = kind_of(inst) is Kind.REDUCTION and any(
+        is_large(x.shape) for x in inst.operands
+    )
+    return inst.opcode == "iota" or (has_index_rule(inst) and not is_large_fold)
+
+
 def _make_ring(b: Editor, loop: Instruction, n: int) -> None:
-    body = loop.attrs["body"]
+    body = _with_select(loop.attrs["body"], n)
     inner, old, new = Editor(body, origin=loop.origin), body.parameters[n], body.root.operands[n]
     if is_sparse_step(old, new) or not _is_only_indexed(inner, old, new):
         return
@@ -46,6 +77,7 @@ def _make_ring(b: Editor, loop: Instruction, n: int) -> None:
     axis, shift = next(((axis, x) for axis, x in shifts if x and x.number != 0), (0, None))
     if not shift:
         return
+    loop.attrs["body"] = body
     members = tuple(variables_of([shift]))  # Under `vmap`, each has its own head.
     number = b.add_state(loop, b.full(array_shape(S32, tuple(x.count for x in members)), 0))
     inner = Editor(body, origin=loop.origin)

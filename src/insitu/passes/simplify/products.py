@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from insitu.analysis.registers import runs_in_registers
 from insitu.hlo import Instruction, Kind, kind_of
-from insitu.hlo.indexing import dot_attributes, dot_sides
+from insitu.hlo.indexing import dot_attributes, dot_sides, fold_operands
 from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims
 from insitu.passes.contraction import sum_of_products
@@ -15,6 +15,8 @@ from insitu.passes.patterns import is_scalar_code, map_scalars
 from insitu.passes.rewrite import Rewriter, Rules
 
 MIN_UNSTORED_ELEMENTS = 4096
+
+MAX_STACKED = 16
 
 
 def _size(x: Instruction, axes: Dims) -> int:
@@ -103,9 +105,25 @@ def reduce_one_element(b: Rewriter, inst: Instruction) -> Instruction | None:
     return b.op("tuple", *values) if inst.shape.is_tuple else values[0]
 
 
+def reduce_stacked_arrays(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """A few arrays that are stacked only to be folded, as by `jnp.select`, are combined in turn."""
+    (inputs, initial), combine = fold_operands(inst), inst.attrs["to_apply"]
+    stack, axes, dims = inputs[0], inst.attrs["dimensions"], inst.shape.leaves()[0][1].dims
+    if stack.opcode != "concatenate" or stack.attrs["dimensions"] != axes:
+        return None
+    count = stack.shape.dims[axes[0]]
+    if count != len(stack.operands) or count > MAX_STACKED or not is_scalar_code(combine):
+        return None
+    values = [b.broadcast(x, dims) for x in initial]
+    for n in range(count):
+        parts = [b.reshape(b.slice_axis(x, axes[0], n, n + 1), dims) for x in inputs]
+        values = map_scalars(b, combine, values + parts)
+    return b.result(inst, values)
+
+
 RULES: Rules = {
     "dot": [operands_in_result_type, transposed_operand, dot_without_sum, dot_with_vectors],
     "transpose": [transposed_product],
     "convolution": [operands_in_result_type],
-    "reduce": [reduce_one_element],
+    "reduce": [reduce_one_element, reduce_stacked_arrays],
 }
