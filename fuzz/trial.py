@@ -22,6 +22,7 @@ from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
 from insitu.hlo import parse, verify
+from insitu.machine import Caches
 from insitu.passes import tables, tiling
 from insitu.passes.tiling import masks, sizes
 from insitu.reference import interpret, interpreter
@@ -34,7 +35,7 @@ LOW_THRESHOLDS = {
     launch: {"MIN_TASK_COST": 20},
     loops: {"MIN_WINDOW_PART_BYTES": 1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
-    transposes: {"MIN_STAGED_BYTES": 1, "STAGED_RUN_BYTES": (64, 32)},
+    transposes: {"STAGED_RUN_BYTES": (64, 32)},
     tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
     remaking: {"MIN_ELEMENTS": 1},
     effort: {"CALL_ALLOWANCE": -math.inf, "QUICK_SHARE": 0},
@@ -49,7 +50,10 @@ class InexactError(Exception):
 def some_cpu(rng):
     """This machine, planned for vectors of any width. LLVM splits those that are too wide."""
     width, registers = rng.choice([(16, 32), (32, 16), (32, 16), (64, 32), (64, 32)])
-    return CpuBackend(replace(host_target(), vector_bytes=width, vector_registers=registers))
+    caches = rng.choice([Caches(), Caches(), Caches(16 * 1024, 64 * 1024, 1)])
+    return CpuBackend(
+        replace(host_target(), vector_bytes=width, vector_registers=registers, caches=caches)
+    )
 
 
 def arguments_for(module, seed):

@@ -18,6 +18,7 @@ from insitu.cpu.recorder import Recording
 from insitu.cpu.support import RUN_TASKS
 from insitu.hlo import parse
 from insitu.hlo.shape import DTYPES
+from insitu.machine import Caches
 from insitu.reference import interpret
 
 PROGRAMS = {
@@ -61,7 +62,8 @@ def test_nest_gives_exact_results(name, vector_bytes, dtype, is_threaded, monkey
         monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
         monkeypatch.setattr(loops, "MIN_WINDOW_PART_BYTES", 1)
     fn, dims = PROGRAMS[name]
-    x, target = whole_numbers(dims, dtype), replace(native.host_target(), vector_bytes=vector_bytes)
+    target = replace(native.host_target(), vector_bytes=vector_bytes, caches=Caches(last=1))
+    x = whole_numbers(dims, dtype)
     assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
 
 
@@ -78,8 +80,7 @@ HUGE = {
 @pytest.mark.parametrize(("vector_bytes", "dtype"), [(32, "float32"), (64, "int32")])
 @pytest.mark.parametrize("name", HUGE)
 def test_nests_for_huge_arrays(name, vector_bytes, dtype, monkeypatch):
-    for module, limit in [(sweeps, "MIN_ARRAY_BYTES"), (transposes, "MIN_STAGED_BYTES")]:
-        monkeypatch.setattr(module, limit, 1)
+    monkeypatch.setattr(sweeps, "MIN_ARRAY_BYTES", 1)
     monkeypatch.setattr(sweeps, "TOTALS_BYTES", 512)
     monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
     fn, dims, nest = HUGE[name]

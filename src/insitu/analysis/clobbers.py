@@ -24,7 +24,7 @@ def inherited_operands(inst: Instruction) -> dict[int, int]:
     return {result: n for result, n in pairs.items() if not is_small(inst.operands[n].shape)}
 
 
-def claimed_operands(inst: Instruction) -> list[int]:
+def clobbered_operands(inst: Instruction) -> list[int]:
     """The operands that nothing may read once the instruction has begun."""
     if is_small(inst.shape) and inst.opcode != "case":
         return []

@@ -3,27 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from insitu.analysis.access import is_uniform, keeps_position
 from insitu.codegen.combiner import ACCUMULATORS, MAX_CHAIN, MAX_LATER_CHAIN, Combiner
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine, Index, weighted_sum
-from insitu.codegen.movement import all_of, undilate
+from insitu.codegen.movement import Operands, all_of, undilate
 from insitu.codegen.values import Value
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.ir import reachable
 from insitu.hlo.shape import PRED, Dims, other_axes, row_major_strides
 
-if TYPE_CHECKING:
-    from insitu.codegen.elemental import Elements
-
 MAX_UNROLLED_TERMS = 4
 CHEAP_TERM = 3  # in additions
 Term = Callable[[list[Affine]], Values]
+
+
+class Folder(Operands, Protocol):
+    @property
+    def sources(self) -> Container[Instruction]: ...
+
+    def fold(
+        self,
+        combiner: Combiner,
+        extents: Dims,
+        term: Term,
+        lanes: int,
+        wide: bool,
+        initial: Values | None = None,
+    ) -> Values: ...
 
 
 def fold(
@@ -155,11 +167,11 @@ def _runs(axes: Dims) -> list[Dims]:
     return runs
 
 
-def _initial_values(e: Elements, inst: Instruction) -> list[Value]:
+def _initial_values(e: Folder, inst: Instruction) -> list[Value]:
     return [e.scalar(x) for x in inst.operands[len(inst.operands) // 2 :]]
 
 
-def _reduce(e: Elements, inst: Instruction, index: Index) -> list[Value]:
+def _reduce(e: Folder, inst: Instruction, index: Index) -> list[Value]:
     inputs, axes = inst.operands[: len(inst.operands) // 2], sorted(inst.attrs["dimensions"])
 
     def term(place: Index) -> Values:
@@ -169,7 +181,7 @@ def _reduce(e: Elements, inst: Instruction, index: Index) -> list[Value]:
 
 
 def reduce_together(
-    e: Elements,
+    e: Folder,
     reductions: Sequence[Instruction],
     dims: Dims,
     reduced: Dims,
@@ -197,13 +209,13 @@ def reduce_together(
     return list(e.fold(combiner, extents, term_at, index.linear.lanes, True, initial))
 
 
-def _computed(inputs: Sequence[Instruction], e: Elements) -> set[Instruction]:
+def _computed(inputs: Sequence[Instruction], e: Folder) -> set[Instruction]:
     """The instructions on arrays that the inputs are made by."""
     given = {x for x in reachable(inputs, e.sources) if x in e.sources or x.shape.size == 1}
     return reachable(inputs, given) - given
 
 
-def _reduce_window(e: Elements, inst: Instruction, index: Index) -> list[Value]:
+def _reduce_window(e: Folder, inst: Instruction, index: Index) -> list[Value]:
     count, window = len(inst.operands) // 2, inst.attrs["window"]
     inputs, combiner = inst.operands[:count], Combiner.of(inst.attrs["to_apply"])
     dims, axes = inputs[0].shape.dims, index.axes(e.f)
@@ -238,7 +250,7 @@ def _product(x: Value, y: Value) -> Value:
     return x & y if x.dtype is PRED else x * y
 
 
-def _dot(e: Elements, inst: Instruction, index: Index) -> list[Value]:
+def _dot(e: Folder, inst: Instruction, index: Index) -> list[Value]:
     axes = index.axes(e.f)
 
     def term(at: list[Affine]) -> Values:
@@ -249,7 +261,7 @@ def _dot(e: Elements, inst: Instruction, index: Index) -> list[Value]:
     return list(e.fold(Combiner.sum(inst.shape.dtype), extents, term, index.linear.lanes, True))
 
 
-def _convolution(e: Elements, inst: Instruction, index: Index) -> list[Value]:
+def _convolution(e: Folder, inst: Instruction, index: Index) -> list[Value]:
     (lhs, rhs), labels, window = inst.operands, inst.attrs["dim_labels"], inst.attrs["window"]
     axes = index.axes(e.f)
     batch, feature, *spatial = (axes[axis] for axis in labels.out)
@@ -277,7 +289,7 @@ def _convolution(e: Elements, inst: Instruction, index: Index) -> list[Value]:
     return list(e.fold(Combiner.sum(inst.shape.dtype), extents, term, index.linear.lanes, True))
 
 
-FOLDS: dict[str, Callable[[Elements, Instruction, Index], list[Value]]] = {
+FOLDS: dict[str, Callable[[Folder, Instruction, Index], list[Value]]] = {
     "reduce": _reduce,
     "reduce-window": _reduce_window,
     "dot": _dot,

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from insitu.codegen.elementwise import convert
+from insitu.codegen.function import Function
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.values import Value, integer_like
 from insitu.hlo import Instruction
@@ -16,8 +17,15 @@ from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import Windows, windows_of
 from insitu.hlo.shape import PRED, S32, S64
 
-if TYPE_CHECKING:
-    from insitu.codegen.elemental import Elements
+
+class Operands(Protocol):
+    """Gives the elements that a rule reads."""
+
+    f: Function
+
+    def at(self, inst: Instruction, index: Index) -> Value: ...
+
+    def scalar(self, inst: Instruction) -> Value: ...
 
 
 def clamped(start: Value, greatest: int) -> Affine:
@@ -35,7 +43,7 @@ def clamped(start: Value, greatest: int) -> Affine:
 
 
 def window_index(
-    e: Elements, inst: Instruction, starts: Sequence[Instruction], index: Index
+    e: Operands, inst: Instruction, starts: Sequence[Instruction], index: Index
 ) -> Index:
     """The place in operand 0 of an element of a dynamic slice or update."""
     whole, axes = inst.operands[0].shape.dims, []
@@ -55,7 +63,7 @@ def window_index(
 
 
 def window_parts(
-    e: Elements, w: Windows, indices: Instruction, index: Index
+    e: Operands, w: Windows, indices: Instruction, index: Index
 ) -> tuple[dict[int, Value], list[Affine]]:
     """For an element of a gather or a scatter: its window's raw starts, and the offsets to add."""
     axes = index.axes(e.f)
@@ -69,7 +77,7 @@ def window_parts(
     return starts, [offsets.get(axis, Affine()) for axis in range(w.operand_rank)]
 
 
-def _gather(e: Elements, inst: Instruction, index: Index) -> Value:
+def _gather(e: Operands, inst: Instruction, index: Index) -> Value:
     x, indices = inst.operands
     starts, axes = window_parts(e, windows_of(inst), indices, index)
     for axis, start in starts.items():
@@ -77,18 +85,18 @@ def _gather(e: Elements, inst: Instruction, index: Index) -> Value:
     return e.at(x, Index.at(x.shape.dims, axes))
 
 
-def _iota(e: Elements, inst: Instruction, index: Index) -> Value:
+def _iota(e: Operands, inst: Instruction, index: Index) -> Value:
     axis = inst.attrs["iota_dimension"]
     counter = S32 if inst.shape.dims[axis] < 2**31 else S64
     return convert(index.span(e.f, axis, axis + 1).value(e.f, counter), inst.shape.dtype)
 
 
-def _transpose(e: Elements, inst: Instruction, index: Index) -> Value:
+def _transpose(e: Operands, inst: Instruction, index: Index) -> Value:
     order = inst.attrs["dimensions"]
     return e.at(inst.operands[0], index.select(e.f, tuple(map(order.index, range(len(order))))))
 
 
-def _reverse(e: Elements, inst: Instruction, index: Index) -> Value:
+def _reverse(e: Operands, inst: Instruction, index: Index) -> Value:
     axes = index.axes(e.f)
     for axis in inst.attrs["dimensions"]:
         axes[axis] = axes[axis] * -1 + (index.dims[axis] - 1)
@@ -101,7 +109,7 @@ class _Merged:
     A vector can then run across short rows, such as the colours of an image.
     """
 
-    def __init__(self, e: Elements, index: Index, last: int) -> None:
+    def __init__(self, e: Operands, index: Index, last: int) -> None:
         rank = len(index.dims)
         self.last = rank - 1 if index.has_axes else min(last, rank - 1)
         self.inner = math.prod(index.dims[self.last + 1 :])
@@ -117,7 +125,7 @@ class _Merged:
         return Index.at(tuple(dims), axes).reshaped(x.shape.dims)
 
 
-def _slice(e: Elements, inst: Instruction, index: Index) -> Value:
+def _slice(e: Operands, inst: Instruction, index: Index) -> Value:
     (x,), ranges = inst.operands, inst.attrs["slice"]
     cut = [n + (r.stride > 1) for n, r in enumerate(ranges) if r != Range(0, x.shape.dims[n])]
     at = _Merged(e, index, max(cut, default=0))
@@ -125,13 +133,13 @@ def _slice(e: Elements, inst: Instruction, index: Index) -> Value:
     return e.at(x, at.index(x, axes))
 
 
-def undilate(e: Elements, place: Affine, spacing: int, size: int) -> tuple[Affine, list[Value]]:
+def undilate(e: Operands, place: Affine, spacing: int, size: int) -> tuple[Affine, list[Value]]:
     """Which of `size` elements, `spacing` apart, is at a place, and the tests that one is."""
     place, gap = place.divide(e.f, spacing)
     return place.clamped(e.f, size), [place.within(e.f, size), gap.within(e.f, 1)]
 
 
-def all_of(e: Elements, tests: Sequence[Value]) -> Value:
+def all_of(e: Operands, tests: Sequence[Value]) -> Value:
     """Outer loops' tests come first, so that they are hoisted."""
     result = e.f.constant(PRED, all(test.constant is None or test.constant for test in tests))
     for test in sorted(tests, key=lambda test: (test.scope.depth, test.lanes)):
@@ -140,7 +148,7 @@ def all_of(e: Elements, tests: Sequence[Value]) -> Value:
     return result
 
 
-def _pad(e: Elements, inst: Instruction, index: Index) -> Value:
+def _pad(e: Operands, inst: Instruction, index: Index) -> Value:
     (x, filler), padding = inst.operands, inst.attrs["padding"]
     padded = [n + (p.interior > 0) for n, p in enumerate(padding) if any(p)]
     at, axes, tests = _Merged(e, index, max(padded, default=0)), [], []
@@ -155,7 +163,7 @@ def _pad(e: Elements, inst: Instruction, index: Index) -> Value:
     return inside.select(e.at(x, at.index(x, axes)), e.scalar(filler))
 
 
-def _concatenate(e: Elements, inst: Instruction, index: Index) -> Value:
+def _concatenate(e: Operands, inst: Instruction, index: Index) -> Value:
     (axis,) = inst.attrs["dimensions"]
     at = _Merged(e, index, axis)
     sizes = (x.shape.dims[axis] * at.scale(axis) for x in inst.operands)
@@ -191,7 +199,7 @@ def _never_straddles(position: Affine, ends: Sequence[int]) -> bool:
     )
 
 
-def _bitcast_convert(e: Elements, inst: Instruction, index: Index) -> Value:
+def _bitcast_convert(e: Operands, inst: Instruction, index: Index) -> Value:
     """Between widths. The narrow pieces of a wide element run from its low bits to its high."""
     (x,), dtype = inst.operands, inst.shape.dtype
     given, wanted = integer_like(x.shape.dtype, False), integer_like(dtype, False)
@@ -208,7 +216,7 @@ def _bitcast_convert(e: Elements, inst: Instruction, index: Index) -> Value:
     return result.bitcast(dtype)
 
 
-MOVEMENT: dict[str, Callable[[Elements, Instruction, Index], Value]] = {
+MOVEMENT: dict[str, Callable[[Operands, Instruction, Index], Value]] = {
     "iota": _iota,
     "broadcast": lambda e, i, at: e.at(i.operands[0], at.select(e.f, i.attrs["dimensions"])),
     "reshape": lambda e, i, at: e.at(i.operands[0], at.reshaped(i.operands[0].shape.dims)),

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable
+from typing import Any, Protocol
 
 from insitu.codegen.target import Target
 from insitu.hlo.shape import Array
 
-if TYPE_CHECKING:
-    from insitu.codegen.function import Function
+
+class Definition(Protocol):
+    """A function that has been written."""
+
+    return_type: str
+    cost: float
+    stack_bytes: int
+    callee_stack_bytes: int
+
+    @property
+    def helpers(self) -> Iterable[str]: ...
+
+    def text(self) -> str: ...
 
 
 class Unit:
@@ -19,14 +30,16 @@ class Unit:
         self.definitions: list[str] = []
         self.stack_depths: dict[str, int] = {}  # the stack of each function and those it calls
         self.stack_bytes = self.worker_stack_bytes = 0  # the deepest, of any and of a task
-        self.helpers: dict[str, Function] = {}  # defined only once something defined calls them
+        self.helpers: dict[str, Definition] = {}  # defined only once something defined calls them
         self.drafts: dict[Hashable, Any] = {}  # what emitters chose, for equal work that follows
         self.loop_count = 0
-        self.pace: str | None = None  # the global that times the loop being written, on the CPU
+        self.tuned_loop: str | None = (
+            None  # the global that times the loop being written, on the CPU
+        )
         self.is_quick = False  # whether what is defined now is not worth optimising
         self._names: dict[str, str] = {}
 
-    def define(self, f: Function, name: str | None = None, prefix: str = "") -> str:
+    def define(self, f: Definition, name: str | None = None, prefix: str = "") -> str:
         """Add a function and return its name. Unnamed ones are internal, and equal ones merge."""
         text, is_helper = f.text(), prefix == "internal"
         if name is None:

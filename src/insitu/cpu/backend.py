@@ -42,12 +42,14 @@ MAX_STACK_BYTES = THREAD_STACK_BYTES // 4
 
 class CpuBackend:
     spare_bytes = 0
-    fusion_limits = FusionLimits(several_results=True, results_beside_reductions=True)
     network, calls = NETWORK, Calls
 
     def __init__(self, target: Target | None = None, timed: bool = False) -> None:
         self.target, self.timed = target or native.host_target(), timed
         self.threads = self.target.threads
+        self.fusion_limits = FusionLimits(
+            self.target.caches.second, several_results=True, results_beside_reductions=True
+        )
 
     @property
     def cache_key(self) -> str:
@@ -60,7 +62,7 @@ class CpuBackend:
         return [
             optional(run_active_members),
             optional(split_columns),
-            optional(run_steps_in_blocks, self.target.vector_bytes),
+            optional(run_steps_in_blocks, self.target),
             required(use_cumulate),
             optional(tile, self.fusion_limits),
             required(lower_transforms, self.target),

@@ -11,7 +11,7 @@ from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.support import RUN_TASKS
-from insitu.cpu.support.pace import runs_alone
+from insitu.cpu.support.autotune import runs_alone
 from insitu.hlo import Instruction
 from insitu.hlo.shape import S64
 from insitu.memory.buffers import POINTER_BYTES

@@ -86,7 +86,7 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
             for refined, cuts in kernel.refinements():
                 consider(refined, cuts, 1)
     best = min(kernels, key=lambda kernel: kernel.price)
-    better = _for_huge_arrays(best.nest, arguments.body)
+    better = _for_huge_arrays(best.nest, arguments.body, target)
     return _for_many_threads(_Kernel(arguments, better, {}, math.inf) if better else best)
 
 
@@ -100,11 +100,14 @@ def _for_many_threads(kernel: _Kernel) -> _Kernel:
     return _Kernel(kernel.arguments, kernel.nest, kernel.cuts, math.inf, 2 * wanted)
 
 
-def _for_huge_arrays(nest: Nest, body: Computation) -> Nest | None:
+def _for_huge_arrays(nest: Nest, body: Computation, target: Target) -> Nest | None:
     """One that runs a few more instructions, but waits less for memory."""
     if isinstance(nest, Rows):
         return Sweeps.instead_of(nest, body)
-    return StagedTiles.instead_of(nest, body.root) if isinstance(nest, Tiles) else None
+    if isinstance(nest, Tiles) and not body.root.shape.is_tuple:
+        is_uncached = body.root.shape.bytes >= target.caches.last
+        return StagedTiles.instead_of(nest, body.root) if is_uncached else None
+    return None
 
 
 def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:

@@ -19,7 +19,7 @@ from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import Value
 from insitu.cpu.platforms import platform_of
-from insitu.cpu.resources import thread_count
+from insitu.cpu.resources import host_caches, thread_count
 from insitu.errors import Error
 
 _IMPLIED_CALLS = 32  # such as memcpy, which LLVM calls by itself
@@ -39,15 +39,18 @@ def host_target() -> Target:
     _initialize()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     target = describe_target(triple, llvm.get_host_cpu_name(), features.flatten())
-    return replace(target, threads=thread_count())
+    return replace(target, threads=thread_count(), caches=host_caches())
 
 
 def describe_target(triple: str, cpu: str, features: str) -> Target:
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if not triple.startswith("x86_64"):
-        return Target(triple, cpu, features, 16, 32)
+        return Target(triple, cpu, features, vector_bytes=16, vector_registers=32)
     width = 64 if {"avx512f", "avx512vl", "avx512dq"} <= has else 32 if "avx2" in has else 16
-    return Target(triple, cpu, features, width, 32 if width == 64 else 16, "fma" in has)
+    registers = 32 if width == 64 else 16
+    return Target(
+        triple, cpu, features, "fma" in has, vector_bytes=width, vector_registers=registers
+    )
 
 
 def _require_spare_memory() -> None:

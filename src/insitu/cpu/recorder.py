@@ -28,9 +28,9 @@ from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
 from insitu.cpu.routines import ROUTINES
 from insitu.cpu.slices import inner_site
+from insitu.cpu.support.autotune import autotuned
 from insitu.cpu.support.calls import RUN_PROGRAM
 from insitu.cpu.support.interrupts import hold_interrupts
-from insitu.cpu.support.pace import paced
 from insitu.cpu.support.system import now
 from insitu.cpu.timing import note_time
 from insitu.hlo import HloError, Instruction
@@ -251,7 +251,7 @@ class _Recorder:
             end_step()
             return state
 
-        with paced(self.f) as end_step:
+        with autotuned(self.f) as end_step:
             if thunk.trip_count and thunk.trip_count < 2**63:
                 with self.f.loop(0, thunk.trip_count):
                     step(())

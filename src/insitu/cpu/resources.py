@@ -1,4 +1,4 @@
-"""The threads and the memory that this process may use."""
+"""The threads, caches and memory that this process may use."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from pathlib import Path
 
 from insitu.collectives.world import local_ranks
 from insitu.errors import Error
+from insitu.machine import KIB, Caches
 
 CGROUP = Path("/sys/fs/cgroup")
+CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 MAX_THREADS = 256
 
 # In the second version of cgroups, and in the first.
@@ -41,6 +43,19 @@ def _cpu_quota() -> int:
             if quota > 0:
                 return -(-quota // period)
     return sys.maxsize
+
+
+def host_caches() -> Caches:
+    """The usual sizes stand in where the system does not say."""
+    with suppress(OSError, ValueError, KeyError):
+        sizes = {
+            int((each / "level").read_text()): int((each / "size").read_text().rstrip("K\n")) * KIB
+            for each in CACHES.glob("index*")
+            if (each / "type").read_text().strip() != "Instruction"
+        }
+        if all(sizes.values()):
+            return Caches.within(sizes[1], sizes[2], sizes[max(sizes)])
+    return Caches()
 
 
 @cache

@@ -19,7 +19,6 @@ from insitu.hlo.shape import Dims
 
 TILES_PER_BLOCK = 8  # along each side, so that a block's pages and lines stay cached
 STAGED_RUN_BYTES = 512, 256  # of the operands, and of the result
-MIN_STAGED_BYTES = 12 * 1024 * 1024  # of a result that the caches will not keep
 
 
 @dataclass(frozen=True)
@@ -80,11 +79,10 @@ class StagedTiles(Tiles):
 
     @staticmethod
     def instead_of(nest: Tiles, root: Instruction) -> StagedTiles | None:
-        if root.shape.is_tuple or kind_of(root) is Kind.UPDATE:
+        if kind_of(root) is Kind.UPDATE:
             return None
         staged = StagedTiles(nest.dims, nest.down, nest.across, nest.lanes, root.shape.dtype)
-        is_huge = root.shape.bytes >= MIN_STAGED_BYTES and staged.extents[nest.across] > 1
-        return staged if is_huge else None
+        return staged if staged.extents[nest.across] > 1 else None
 
     def tiles_per_block(self, axis: int) -> int:
         run = STAGED_RUN_BYTES[axis == self.across]

@@ -30,6 +30,7 @@ from insitu.cuda.threads import WARP
 from insitu.cuda.transfers import pair_transfers
 from insitu.errors import Error
 from insitu.hlo import Instruction
+from insitu.machine import Machine
 from insitu.memory.buffers import Space
 from insitu.passes import Pass, optional, required
 from insitu.passes.blocks import run_steps_in_blocks
@@ -40,7 +41,7 @@ from insitu.passes.tiling import tile
 from insitu.runtime.program import Program
 
 TILE_BYTES = 256 * 1024**2  # Its kernels take far longer than their launches.
-WARP_BYTES = 4 * WARP  # what stands for the width of a vector
+WARP_AS_VECTOR = Machine(vector_bytes=4 * WARP, vector_registers=0)
 
 
 class CudaBackend:
@@ -70,7 +71,7 @@ class CudaBackend:
     def passes(self) -> list[Pass]:
         return [
             required(pair_transfers),
-            optional(run_steps_in_blocks, WARP_BYTES),
+            optional(run_steps_in_blocks, WARP_AS_VECTOR),
             optional(tile, self.fusion_limits),
             required(cumulate_in_blocks),
             required(libraries.call_libraries),

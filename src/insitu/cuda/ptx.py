@@ -15,7 +15,14 @@ from insitu.cuda.device import MISSING_EXTRA
 from insitu.errors import Error
 
 # Later GPUs run this PTX too, and it allows 32 KB of parameters.
-TARGET = Target("nvptx64-nvidia-cuda", "sm_80", "+ptx83", 0, 0, math_prefix="__nv_")
+TARGET = Target(
+    "nvptx64-nvidia-cuda",
+    "sm_80",
+    "+ptx83",
+    math_prefix="__nv_",
+    vector_bytes=0,
+    vector_registers=0,
+)
 
 
 @cache

@@ -20,7 +20,7 @@ from insitu.cpu.commands import ENTRY, External
 from insitu.cpu.lapack_symbols import SYMBOL_PREFIX
 from insitu.cpu.launch import on_stack
 from insitu.cpu.recorder import Recording
-from insitu.cpu.support import LINE, RUN_TASKS, pace, pool
+from insitu.cpu.support import LINE, RUN_TASKS, autotune, pool
 from insitu.cpu.support.interrupts import ALLOW_INTERRUPTS
 from insitu.cpu.support.system import flush_subnormals
 from insitu.errors import Error
@@ -59,7 +59,7 @@ def compile_for_linking(
     has_pool = RUN_TASKS in unit.declarations
     if has_pool:
         pool.define(unit)
-        pace.define(unit)
+        autotune.define(unit)
     _define_without_interrupts(unit)
     imports = [symbol for symbol in native.imports_of(unit) if symbol.startswith(SYMBOL_PREFIX)]
     lapack = {symbol: f"{symbol.removeprefix(SYMBOL_PREFIX)}_" for symbol in imports}

@@ -1,10 +1,10 @@
 """Orders every read of a large array before the write that destroys it.
 
-An instruction that works in place *claims* an operand. Each computation is list-scheduled, and a
-claimant waits for the operand's other readers, which become its control predecessors. If nothing
-can run, the waits form a cycle, and one claim in it is given up: that is where a copy is needed.
+An instruction that works in place *clobbers* an operand. Each computation is list-scheduled, and a
+writer waits for the operand's other readers, which become its control predecessors. If nothing
+can run, the waits form a cycle, and one clobber in it is given up: that is where a copy is needed.
 
-A computation may claim only what it *owns*: the arrays that it makes, its loop's state, the
+A computation may clobber only what it *owns*: the arrays that it makes, its loop's state, the
 operands that its `case` consumed, and donated arguments.
 """
 
@@ -19,7 +19,7 @@ from itertools import count, pairwise
 
 from insitu.analysis.access import can_share_buffer
 from insitu.analysis.aliasing import AliasAnalysis, Position, Value
-from insitu.analysis.clobbers import claimed_operands, first_definition, large_operands
+from insitu.analysis.clobbers import clobbered_operands, first_definition, large_operands
 from insitu.analysis.loops import state_size
 from insitu.analysis.registers import is_small, runs_in_registers
 from insitu.hlo import Computation, Instruction, Module
@@ -39,7 +39,7 @@ class Cause:
 
     conflict: Conflict
     made: Instruction
-    claimant: Instruction
+    writer: Instruction
     reader: Instruction | None = None
 
 
@@ -48,7 +48,7 @@ Causes = dict[Instruction, Cause]
 
 def order_for_fusion(module: Module, causes: Causes) -> None:
     """Writes go as late as they can, which lets the most reads be fused into their consumers."""
-    _Planner(module, causes, lambda inst: bool(claimed_operands(inst)), False).run()
+    _Planner(module, causes, lambda inst: bool(clobbered_operands(inst)), False).run()
 
 
 def order_for_running(module: Module, causes: Causes) -> None:
@@ -87,8 +87,8 @@ class _Planner:
     def wanted_by_branches(self, case: Instruction) -> tuple[int, ...]:
         wanted: set[Value] = set()
         for branch in case.called:
-            claimed = [i.operands[n] for i in branch.instructions for n in claimed_operands(i)]
-            wanted.update(map(self.value, [*claimed, *branch.root.operands]))
+            clobbered = [i.operands[n] for i in branch.instructions for n in clobbered_operands(i)]
+            wanted.update(map(self.value, [*clobbered, *branch.root.operands]))
         return tuple(n for n, operand in large_operands(case) if self.value(operand) in wanted)
 
     def visit(
@@ -105,7 +105,10 @@ class _Planner:
                 self.visit_case(inst)
 
     def visit_case(self, case: Instruction) -> None:
-        consumed, paired = claimed_operands(case), case.attrs.get("output_to_operand_aliasing", ())
+        consumed, paired = (
+            clobbered_operands(case),
+            case.attrs.get("output_to_operand_aliasing", ()),
+        )
         results: dict[int, int] = {}
         for branch in case.called:
             given = [case.operands[0], *branch.parameters]
@@ -121,8 +124,8 @@ class _Planner:
 
 
 @dataclass(frozen=True)
-class _Claim:
-    claimant: Instruction
+class _Clobber:
+    writer: Instruction
     value: Value
     operand: int | None  # None for a mere wish to reuse the memory
 
@@ -138,9 +141,9 @@ class _Scheduler:
         self.planner, self.computation, self.value = planner, computation, planner.value
         self.borrowed = set(map(self.value, computation.parameters)) - set(map(self.value, owned))
         self.readers: dict[Value, dict[Instruction, None]] = {}
-        self.claims: dict[Instruction, list[_Claim]] = {}
-        self.claims_on: dict[Value, list[_Claim]] = {}
-        self.find_claims()
+        self.clobbers: dict[Instruction, list[_Clobber]] = {}
+        self.clobbers_on: dict[Value, list[_Clobber]] = {}
+        self.find_clobbers()
         self.wish_to_replace(replaced)
         instructions = computation.instructions
         self.late = set(filter(planner.is_late, instructions))
@@ -156,7 +159,7 @@ class _Scheduler:
         self.have_read: dict[Value, list[Instruction]] = {}
         self.ticks = count()
 
-    def find_claims(self) -> None:
+    def find_clobbers(self) -> None:
         """Also settles the conflicts that no order can."""
         # A condition's root only reads. Any other is a tuple, which needs its operands to itself.
         root = self.computation.root if self.computation.root.opcode == "tuple" else None
@@ -165,7 +168,7 @@ class _Scheduler:
         instructions = []
         for inst in self.computation.instructions:
             large = dict(large_operands(inst))
-            numbers = list(large) if inst is root or not large else claimed_operands(inst)
+            numbers = list(large) if inst is root or not large else clobbered_operands(inst)
             values = {n: self.value(operand) for n, operand in large.items()}
             times_used = Counter(values.values())
             for n in reversed(numbers):
@@ -180,10 +183,10 @@ class _Scheduler:
                 elif _is_generated(large[n]) and len(uses[large[n]]) > 1:
                     conflict = Conflict.USED_TWICE
                 if conflict:
-                    instructions += self.give_up(_Claim(inst, value, n), conflict, reader)
+                    instructions += self.give_up(_Clobber(inst, value, n), conflict, reader)
                     times_used[value] -= self.value(inst.operands[n]) is not value
                 elif inst is not root:
-                    self.claim(_Claim(inst, value, n))
+                    self.clobber(_Clobber(inst, value, n))
             instructions.append(inst)
         self.computation.instructions = instructions
         for inst in instructions:
@@ -199,24 +202,24 @@ class _Scheduler:
                 first_definition(self.computation.root.operands[result]),
                 self.value(parameter),
             )
-            if maker.opcode == "fusion" and old not in self.claims_on:
+            if maker.opcode == "fusion" and old not in self.clobbers_on:
                 reads = [n for n, x in large_operands(maker) if self.value(x) is old]
                 if all(can_share_buffer(maker, n) for n in reads):
-                    self.claim(_Claim(maker, old, None))
+                    self.clobber(_Clobber(maker, old, None))
 
-    def claim(self, claim: _Claim) -> None:
-        self.claims.setdefault(claim.claimant, []).append(claim)
-        self.claims_on.setdefault(claim.value, []).append(claim)
+    def clobber(self, clobber: _Clobber) -> None:
+        self.clobbers.setdefault(clobber.writer, []).append(clobber)
+        self.clobbers_on.setdefault(clobber.value, []).append(clobber)
 
     def give_up(
-        self, claim: _Claim, conflict: Conflict, reader: Instruction | None
+        self, clobber: _Clobber, conflict: Conflict, reader: Instruction | None
     ) -> list[Instruction]:
-        """Let the claimant leave the value alone. Returns the instructions that this takes."""
-        inst, n = claim.claimant, claim.operand
+        """Let the writer leave the value alone. Returns the instructions that this takes."""
+        inst, n = clobber.writer, clobber.operand
         if n is None:
             return []
         if inst.opcode == "case":  # Only the branches that want the array need copy it.
-            inst.attrs["consumed_operands"] = tuple(m for m in claimed_operands(inst) if m != n)
+            inst.attrs["consumed_operands"] = tuple(m for m in clobbered_operands(inst) if m != n)
             inst.attrs.pop("output_to_operand_aliasing", None)
             return []
         old = inst.operands[n]
@@ -226,7 +229,7 @@ class _Scheduler:
             )
         else:
             new = Instruction("copy", old.shape, [old], {}, f"copy.{old.name}", inst.origin)
-            made = claim.value.definition.instruction
+            made = clobber.value.definition.instruction
             self.planner.causes[new] = Cause(conflict, made, inst, reader)
         self.planner.added[new] = Value(Position(new), new.shape)
         inst.operands[n] = new
@@ -241,7 +244,7 @@ class _Scheduler:
             self.needs[root] = {inst: None for inst in instructions if inst is not root}
 
     def run(self) -> None:
-        if not self.claims and not self.late:
+        if not self.clobbers and not self.late:
             return
         self.find_needs()
         followers: dict[Instruction, list[Instruction]] = {inst: [] for inst in self.needs}
@@ -264,12 +267,12 @@ class _Scheduler:
                     self.offer(follower)
         self.computation.instructions = list(self.order)
 
-    def wait_of(self, inst: Instruction) -> tuple[_Claim, Instruction] | None:
-        """A claim that holds the instruction back, and a reader that it waits for."""
-        for claim in self.claims.get(inst, ()):
-            for reader in self.readers.get(claim.value, ()):
+    def wait_of(self, inst: Instruction) -> tuple[_Clobber, Instruction] | None:
+        """A clobber that holds the instruction back, and a reader that it waits for."""
+        for clobber in self.clobbers.get(inst, ()):
+            for reader in self.readers.get(clobber.value, ()):
                 if reader is not inst:
-                    return claim, reader
+                    return clobber, reader
         return None
 
     def offer(self, inst: Instruction) -> None:
@@ -294,8 +297,8 @@ class _Scheduler:
 
     def emit(self, inst: Instruction) -> None:
         self.order[inst] = None
-        claimed = (claim.value for claim in self.claims.get(inst, ()))
-        earlier = {reader: None for value in claimed for reader in self.have_read.get(value, ())}
+        clobbered = (clobber.value for clobber in self.clobbers.get(inst, ()))
+        earlier = {reader: None for value in clobbered for reader in self.have_read.get(value, ())}
         inst.control_predecessors = tuple(earlier)
         for _, operand in large_operands(inst):
             self.have_read.setdefault(self.value(operand), []).append(inst)
@@ -306,12 +309,12 @@ class _Scheduler:
         readers.pop(inst, None)
         if self.growth and len(readers) == 1 and not self.needs[last := next(iter(readers))]:
             self.offer(last)
-        for claim in self.claims_on.get(value, ()):
-            if claim.claimant in self.blocked:
-                self.offer(claim.claimant)
+        for clobber in self.clobbers_on.get(value, ()):
+            if clobber.writer in self.blocked:
+                self.offer(clobber.writer)
 
     def break_cycle(self) -> None:
-        waits: dict[Instruction, tuple[_Claim, Instruction]] = {}
+        waits: dict[Instruction, tuple[_Clobber, Instruction]] = {}
         inst = next(iter(self.blocked))
         while inst not in waits:
             wait = self.wait_of(inst)
@@ -321,14 +324,14 @@ class _Scheduler:
             while self.needs[inst]:
                 inst = next(iter(self.needs[inst]))
         cycle = list(waits.values())[list(waits).index(inst) :]
-        claim, reader = min(cycle, key=lambda wait: _price(wait[0]))
-        self.claims[claim.claimant].remove(claim)
-        self.claims_on[claim.value].remove(claim)
-        for added in self.give_up(claim, Conflict.READ_LATER, reader):
+        clobber, reader = min(cycle, key=lambda wait: _price(wait[0]))
+        self.clobbers[clobber.writer].remove(clobber)
+        self.clobbers_on[clobber.value].remove(clobber)
+        for added in self.give_up(clobber, Conflict.READ_LATER, reader):
             self.emit(added)
-            self.stop_reading(claim.claimant, claim.value)
-        if claim.claimant in self.blocked:
-            self.offer(claim.claimant)
+            self.stop_reading(clobber.writer, clobber.value)
+        if clobber.writer in self.blocked:
+            self.offer(clobber.writer)
 
 
 def _is_generated(inst: Instruction) -> bool:
@@ -337,5 +340,5 @@ def _is_generated(inst: Instruction) -> bool:
     return inst.opcode in ("broadcast", "iota", "undefined") and made_from_little
 
 
-def _price(claim: _Claim) -> int:
-    return 0 if claim.operand is None else claim.value.shape.bytes
+def _price(clobber: _Clobber) -> int:
+    return 0 if clobber.operand is None else clobber.value.shape.bytes

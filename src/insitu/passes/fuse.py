@@ -21,7 +21,7 @@ from insitu.analysis.access import (
     window_of,
 )
 from insitu.analysis.aliasing import AliasAnalysis, Value
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.loops import has_bodies
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.analysis.remaking import is_better_remade
@@ -30,6 +30,7 @@ from insitu.hlo.attributes import Attributes
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.ir import reachable
 from insitu.hlo.ops import PRODUCTS, has_effect, overwritten_operands
+from insitu.machine import Caches
 from insitu.passes.patterns import without_reshapes
 
 MAX_KERNEL_INSTRUCTIONS = 400
@@ -43,11 +44,11 @@ _FUSIBLE = (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.LOOKUP, Kind.GENERATOR, Kind.R
 class FusionLimits:
     """What a back end's kernels can absorb."""
 
+    tile_bytes: int = Caches.second  # of the arrays that a tile works in, if it can be that small
     product_operands: bool = True  # strided views of a dot's operands
     product_epilogues: bool = True
     several_results: bool = False
     results_beside_reductions: bool = False  # stored while the same loop reduces their rows
-    tile_bytes: int = 256 * 1024  # of the arrays that a tile works in, if it can be that small
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class _Fuser:
         self.writer: dict[Value, Instruction] = {
             aliases.value_at(inst.operands[number]): inst
             for inst in computation.instructions
-            for number in claimed_operands(inst)
+            for number in clobbered_operands(inst)
             if aliases
         }
         self.readers: dict[Instruction, dict[_Kernel, None]] = {}

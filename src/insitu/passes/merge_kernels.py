@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from insitu.analysis.access import common_dims, is_uniform, reads_in_step, row_length, visited_dims
 from insitu.analysis.aliasing import AliasAnalysis, Value
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.registers import is_small, is_view, runs_in_registers
 from insitu.hlo import Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.attributes import Attributes
@@ -59,8 +59,8 @@ def _dependencies(computation: Computation, aliases: AliasAnalysis) -> Needs:
     readers: dict[Value, list[Instruction]] = {}
     effects: list[Instruction] = []
     for inst in computation.instructions:
-        claimed = (aliases.value_at(inst.operands[n]) for n in claimed_operands(inst))
-        earlier = [reader for value in claimed for reader in readers.get(value, ())]
+        clobbered = (aliases.value_at(inst.operands[n]) for n in clobbered_operands(inst))
+        earlier = [reader for value in clobbered for reader in readers.get(value, ())]
         if has_effect(inst):
             earlier += effects[-1:]
             effects.append(inst)

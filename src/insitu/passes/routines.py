@@ -7,7 +7,7 @@ routine on pointers into the whole arrays.
 from __future__ import annotations
 
 from insitu.analysis.access import window_of
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.registers import is_large
 from insitu.hlo import Builder, Instruction, Kind, kind_of
 from insitu.hlo.collectives import COLLECTIVES
@@ -56,7 +56,7 @@ def _can_read(b: Editor, x: Instruction, routine: Instruction) -> bool:
 
 
 def _may_overwrite(user: Instruction, x: Instruction) -> bool:
-    return user.opcode == "case" or any(user.operands[n] is x for n in claimed_operands(user))
+    return user.opcode == "case" or any(user.operands[n] is x for n in clobbered_operands(user))
 
 
 def _update_by(b: Editor, result: Instruction, routine: Instruction) -> Instruction | None:

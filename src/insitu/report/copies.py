@@ -49,11 +49,11 @@ def _explain(
     around: Nesting,
 ) -> Copy:
     array = unviewed(copy.operands[0])
-    overwritten = _overwritten(history, copy, cause.claimant)
+    overwritten = _overwritten(history, copy, cause.writer)
     if cause.conflict is Conflict.READ_LATER and cause.reader:
         need = _read_later(history, cause.reader, array)
     elif cause.conflict is Conflict.USED_TWICE:
-        need = _used_twice(history, cause.claimant, array)
+        need = _used_twice(history, cause.writer, array)
     else:
         need = _not_owned(history, arguments, array, around)
     made = _made(history, arguments, array)
@@ -86,10 +86,10 @@ def _argument(arguments: Sequence[Argument], parameter: Instruction) -> Argument
     return Argument(f"argument {number} (%{parameter.name})")
 
 
-def _overwritten(history: History, copy: Instruction, claimant: Instruction) -> Line:
-    if claimant.opcode == "tuple":
-        return _returned(history, claimant, "")
-    return line_of(history.actual_writer(claimant, copy), "overwritten")
+def _overwritten(history: History, copy: Instruction, writer: Instruction) -> Line:
+    if writer.opcode == "tuple":
+        return _returned(history, writer, "")
+    return line_of(history.actual_writer(writer, copy), "overwritten")
 
 
 def _returned(history: History, root: Instruction, also: str) -> Line:
@@ -115,22 +115,22 @@ def _read_later(history: History, reader: Instruction, array: Instruction) -> _N
     )
 
 
-def _used_twice(history: History, claimant: Instruction, array: Instruction) -> _Need:
-    if claimant.opcode == "tuple":
+def _used_twice(history: History, writer: Instruction, array: Instruction) -> _Need:
+    if writer.opcode == "tuple":
         return _Need(
-            _returned(history, claimant, "also "),
+            _returned(history, writer, "also "),
             "one array is returned in two places, and each needs its own memory",
             "return or carry it once",
         )
-    state = claimant.operands[: state_size(claimant)] if claimant.opcode == "loop" else []
+    state = writer.operands[: state_size(writer)] if writer.opcode == "loop" else []
     if array in map(unviewed, state):
         return _Need(
-            line_of(claimant, "also the start of another part of the loop's state"),
+            line_of(writer, "also the start of another part of the loop's state"),
             "two parts of a loop's state start from one array, and each needs its own memory",
             "if the two stay equal, carry only one of them",
         )
     return _Need(
-        line_of(history.actual_reader(claimant, array), "old value also used"),
+        line_of(history.actual_reader(writer, array), "old value also used"),
         "one operation both overwrites it and needs it unchanged",
         "pass the array once, or take the slices that are needed before the operation",
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.analysis.registers import is_view
 from insitu.hlo import Computation, Instruction, Module
@@ -67,7 +67,7 @@ class History:
         for parameter, callee in _as_parameters(writer, array):
             for inner in _readers(callee.instructions, parameter):
                 numbers = [
-                    *claimed_operands(inner),
+                    *clobbered_operands(inner),
                     *(n for n, _ in overwritten_operands(inner).values()),
                 ]
                 if any(unviewed(inner.operands[n]) is parameter for n in numbers):

@@ -22,7 +22,7 @@ from insitu.runtime.thunks import Thunk, WhileThunk, walk
 ALIGNMENT = 64
 PACKING_EFFORT = 3000  # The search is part of compile time, so it gets about ten milliseconds.
 ENOUGH_SAVED = 4096  # An arena of this many bytes is not worth making smaller.
-MAX_LODGERS = 256
+MAX_IN_RESULTS = 256
 
 Lifetimes = dict[Buffer, range]  # in thunks, counted in the order of the text
 
@@ -47,9 +47,9 @@ def lay_out_arena(thunks: list[Thunk], assignment: Assignment, spare_bytes: int 
         in_blocks |= (own := {buffer: every.pop(buffer) for buffer in sharing.own})
         sharing.block.size = sharing.copies * (ALIGNMENT + _pack(own))
     lifetimes = {buffer: alive for buffer, alive in every.items() if buffer.space is Space.ARENA}
-    idle = set(assignment.results) - set(assignment.arguments)
-    hosts = [_Host(buffer, alive.start) for buffer, alive in every.items() if buffer in idle]
-    _lodge(lifetimes, sorted(hosts, key=lambda host: host.result.size))
+    fresh = set(assignment.results) - set(assignment.arguments)
+    idle = [_IdleResult(buffer, alive.start) for buffer, alive in every.items() if buffer in fresh]
+    _place_in_results(lifetimes, sorted(idle, key=lambda each: each.result.size))
     size = _pack(lifetimes)
     for sharing in shared:
         for buffer in sharing.own:
@@ -128,16 +128,16 @@ def _last_beside_each(thunks: list[Thunk]) -> Iterator[tuple[Thunk, Thunk]]:
 
 
 @dataclass
-class _Host:
+class _IdleResult:
     result: Buffer
     idle_until: int
-    lodgers: Lifetimes = field(default_factory=dict)
+    temporaries: Lifetimes = field(default_factory=dict)
 
-    def take_in(self, buffer: Buffer, alive: range) -> bool:
+    def place(self, buffer: Buffer, alive: range) -> bool:
         if alive.stop > self.idle_until or buffer.size > self.result.size:
             return False
         together = (
-            b for b, t in self.lodgers.items() if t.start < alive.stop and alive.start < t.stop
+            b for b, t in self.temporaries.items() if t.start < alive.stop and alive.start < t.stop
         )
         offset = 0
         for other in sorted(together, key=lambda b: b.offset):
@@ -147,23 +147,23 @@ class _Host:
         if offset + buffer.size > self.result.size:
             return False
         buffer.space, buffer.number, buffer.offset = Space.RESULT, self.result.number, offset
-        self.lodgers[buffer] = alive
+        self.temporaries[buffer] = alive
         return True
 
 
-def _lodge(lifetimes: Lifetimes, hosts: Sequence[_Host]) -> None:
+def _place_in_results(lifetimes: Lifetimes, idle: Sequence[_IdleResult]) -> None:
     """Take buffers out of the arena, each time the largest that is alive when it is fullest."""
     load = np.zeros(max((alive.stop for alive in lifetimes.values()), default=1), np.int64)
     for buffer, alive in lifetimes.items():
         load[alive.start : alive.stop] += buffer.size
     waiting = sorted((b for b in lifetimes if b.size and not b.pool), key=lambda b: -b.size)
-    for _ in range(MAX_LODGERS):
+    for _ in range(MAX_IN_RESULTS):
         peak = int(load.argmax())
         if load[peak] <= ENOUGH_SAVED:
             return
         for buffer in [b for b in waiting if peak in lifetimes[b]]:
             waiting.remove(buffer)
-            if any(host.take_in(buffer, lifetimes[buffer]) for host in hosts):
+            if any(each.place(buffer, lifetimes[buffer]) for each in idle):
                 alive = lifetimes.pop(buffer)
                 load[alive.start : alive.stop] -= buffer.size
                 break

@@ -12,14 +12,13 @@ from insitu.codegen.target import Target
 from insitu.codegen.values import power_above
 from insitu.cpu.launch import MIN_TASK_COST
 from insitu.cpu.products.contraction import Axes, Axis, volume
-from insitu.cpu.products.tiling import L1_BYTES, MIN_REUSE_FOR_PACKING, Tiling
+from insitu.cpu.products.tiling import MIN_REUSE_FOR_PACKING, Tiling
 from insitu.cpu.support import LINE
 from insitu.hlo.shape import F64
 
 MAX_DEPTH = 256  # of a pass: a tile's rows of a stay in the first cache while b goes by
 STREAMED_DEPTH = 8  # rows of b that the prefetcher can follow at once
 FETCHED_PANELS = 2  # ahead of the one that is being read
-BLOCK_BYTES = 256 * 1024  # of b, which stays in the second cache while a goes by
 SCRATCH_SHARE = 4  # All the threads' blocks are so many times smaller than the largest array,
 FREE_SCRATCH_BYTES = 128 * 1024  # or else no larger than this.
 MAX_BLOCK_COLUMNS = 2048
@@ -168,15 +167,15 @@ def _would_drift(t: Tiling, passes: Axes, depth: Axes, step: int) -> bool:
 
 
 def _room(t: Tiling, threads: int) -> int:
-    """The bytes that one thread's block may take."""
+    """The bytes of one thread's block of b, which stays in a cache while a goes by."""
     if not t.packs_b:
-        return BLOCK_BYTES
+        return t.caches.second
     if t.tiles < 2 * MIN_REUSE_FOR_PACKING:
-        return L1_BYTES // 2
+        return t.caches.first // 2
     sizes = sorted([volume(t.stacked) * t.row.size, volume(t.depth), t.column.size])
     largest = volume(t.outer) * sizes[1] * sizes[2] * t.dtype.bytes
     share = max(largest // SCRATCH_SHARE, FREE_SCRATCH_BYTES) // threads
-    return max(min(share, BLOCK_BYTES), L1_BYTES)
+    return max(min(share, t.caches.second), t.caches.first)
 
 
 def _cut_depth(t: Tiling, is_direct: bool, target: Target) -> tuple[Axes, Axes, int]:

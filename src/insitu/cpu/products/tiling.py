@@ -16,8 +16,9 @@ from insitu.cpu.products.elements import Reader
 from insitu.cpu.products.tiles import CHAINS, sets_for
 from insitu.cpu.support import LINE
 from insitu.hlo import DType
+from insitu.machine import Caches
 
-L1_BYTES, PAGE_BYTES = 32 * 1024, 4096
+PAGE_BYTES = 4096
 MAX_TILE_ROWS = 8  # Rows a power of two apart compete for the eight ways of the cache.
 MAX_TILE_VECTORS = 8
 MAX_CACHED_PAGES = 64  # of which the second cache holds the same line
@@ -46,6 +47,7 @@ class Tiling:
     reader: Reader  # of b
     height: int
     width: int
+    caches: Caches
 
     @property
     def tiles(self) -> int:
@@ -77,7 +79,11 @@ class Tiling:
     def streams_a(self) -> bool:
         """Whether each tile of rows is new to the nearer caches."""
         size = volume(self.stacked) * self.row.size * abs(self.row.a) * self.dtype.bytes
-        return self.depth[-1].a == 1 and self.row.a >= self.depth[-1].size and size > 4 * L1_BYTES
+        return (
+            self.depth[-1].a == 1
+            and self.row.a >= self.depth[-1].size
+            and size > 4 * self.caches.first
+        )
 
     @property
     def must_pack_b(self) -> bool:
@@ -90,13 +96,13 @@ class Tiling:
         if self.along_depth or self.must_pack_b:
             return self.must_pack_b
         span = sum(axis.size * abs(axis.b) for axis in self.depth) * self.dtype.bytes
-        return self.tiles >= MIN_REUSE_FOR_PACKING and self.panels > 1 and span > L1_BYTES
+        return self.tiles >= MIN_REUSE_FOR_PACKING and self.panels > 1 and span > self.caches.first
 
     @property
     def b_is_far(self) -> bool:
         """Whether b is too large for the nearer caches, and is read in place."""
         size = volume(self.depth) * self.column.size * self.dtype.bytes
-        return size > 8 * L1_BYTES and not self.packs_b
+        return size > self.caches.second and not self.packs_b
 
     @property
     def is_streamed(self) -> bool:
@@ -115,7 +121,9 @@ class Tiling:
     def packs_a(self) -> bool:
         """If each step of the depth is a new cache line, the lines soon evict each other."""
         step = abs(self.depth[-1].a) * self.dtype.bytes
-        is_spread = self.row.a == 1 and step >= 256 and step * self.depth[-1].size > L1_BYTES
+        is_spread = (
+            self.row.a == 1 and step >= 256 and step * self.depth[-1].size > self.caches.first
+        )
         return is_spread and not self.column.a and self.panels >= MIN_REUSE_FOR_PACKING
 
 
@@ -135,7 +143,7 @@ def _options(swapped: bool, c: Contraction, target: Target) -> Iterator[Tiling]:
         shapes = _depth_tiles if along_depth else _column_tiles
         loops = outer, stacked, row, column, depth
         for tile in shapes(row.size, column, c.dtype, target):
-            yield Tiling(c.dtype, swapped, *loops, along_depth, c.reader, *tile)
+            yield Tiling(c.dtype, swapped, *loops, along_depth, c.reader, *tile, target.caches)
 
     columns = [axis for axis in c.columns if axis.b == 1 or axis is c.columns[-1]] or [Axis(1)]
     for column in columns + [axis for axis in c.batch if axis.a == 1]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from insitu.analysis.registers import runs_in_registers
 from insitu.codegen.target import Target
-from insitu.cpu.products.blocking import BLOCK_BYTES
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.elements import S16
 from insitu.cpu.products.tiling import choose_tiling
@@ -104,7 +103,9 @@ def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Inst
     def saved(x: Instruction) -> int:
         """Cycles. A small array that is widened before a loop costs that loop nothing."""
         found = conversion_of(x)
-        if not found or (b.context.home[found] is not b and found.shape.bytes <= BLOCK_BYTES):
+        if not found or (
+            b.context.home[found] is not b and found.shape.bytes <= target.caches.second
+        ):
             return 0
         return found.shape.size
 

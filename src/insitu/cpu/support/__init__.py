@@ -9,7 +9,7 @@ from insitu.cache import once
 from insitu.codegen.target import Target
 from insitu.codegen.unit import Unit
 from insitu.cpu import native
-from insitu.cpu.support import arenas, calls, interrupts, pace, pool, postponing, python
+from insitu.cpu.support import arenas, autotune, calls, interrupts, pool, postponing, python
 from insitu.cpu.support.pool import RUN_TASKS
 from insitu.cpu.support.system import LINE
 
@@ -18,7 +18,7 @@ __all__ = ["LINE", "RUN_TASKS", "load_support"]
 
 def support_for(target: Target) -> Unit:
     unit = Unit(target)
-    for part in (python, interrupts, postponing, arenas, calls, pool, pace):
+    for part in (python, interrupts, postponing, arenas, calls, pool, autotune):
         part.define(unit)
     return unit
 
@@ -40,7 +40,7 @@ def load_support() -> native.Library:
 
 for _name in (
     RUN_TASKS,
-    pace.END_STEP,
+    autotune.END_STEP,
     calls.RUN_PROGRAM,
     calls.CALL_OUT,
     python.LEAVE_PROGRAM,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.cuda.libraries.calls import add_call
 from insitu.cuda.libraries.cublas import Gemm, Matrix
 from insitu.cuda.libraries.precision import allows_tf32, operand_type
@@ -119,7 +119,7 @@ def _is_overwritten(b: Rewriter, x: Instruction) -> bool:
     for inst in reversed(b.instructions):
         if inst is x:
             return False
-        for number in claimed_operands(inst):
+        for number in clobbered_operands(inst):
             target = inst.operands[number]
             if target is x or (target.opcode == "reshape" and target.operands[0] is x):
                 return True

@@ -22,6 +22,7 @@ from insitu.analysis.registers import SMALL_ELEMENTS
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import S32, array_shape
+from insitu.machine import Machine
 from insitu.options import Options
 from insitu.passes.blocks.batching import Batch, inserted, step_axis
 from insitu.passes.blocks.outputs import with_rows
@@ -30,16 +31,18 @@ from insitu.passes.blocks.totals import total
 from insitu.passes.simplify import simplify
 
 MIN_STEPS, MAX_STEPS, STEP_MULTIPLE = 8, 256, 8
-BLOCK_BYTES = 40 * 1024  # for all of a block's arrays, which should stay in the nearest cache
+CACHE_SHARE = (
+    1.25  # A block's arrays should stay in the nearest cache, but not all are live at once.
+)
 Values = Sequence[Instruction]
 
 
-def run_steps_in_blocks(module: Module, vector_bytes: int) -> None:
+def run_steps_in_blocks(module: Module, machine: Machine) -> None:
     changed, reorders = False, Options.of(module.attrs).rounding != "strict"
     for computation in module.computations:
         b = Builder()
         for inst in computation.instructions:
-            if blocked := _blocked(inst, vector_bytes, reorders):
+            if blocked := _blocked(inst, machine, reorders):
                 inst.operands = blocked.build(b)
                 inst.opcode, inst.attrs, changed = "tuple", {}, True
             b.add(inst)
@@ -48,18 +51,18 @@ def run_steps_in_blocks(module: Module, vector_bytes: int) -> None:
         simplify(module)
 
 
-def _blocked(inst: Instruction, vector_bytes: int, reorders: bool) -> _BlockedLoop | None:
+def _blocked(inst: Instruction, machine: Machine, reorders: bool) -> _BlockedLoop | None:
     trips = trip_count(inst)
     if not trips or not 2 * MIN_STEPS <= trips < 2**30:
         return None
     if any(map(has_effect, inst.attrs["condition"].instructions)):
         return None
-    phases = Phases(inst, trips, vector_bytes, reorders)
-    steps = _block_length(phases, trips) if phases.is_worthwhile else None
+    phases = Phases(inst, trips, machine.vector_bytes, reorders)
+    steps = _block_length(phases, trips, machine) if phases.is_worthwhile else None
     return _BlockedLoop(inst, phases, trips, steps) if steps else None
 
 
-def _block_length(phases: Phases, trips: int) -> int | None:
+def _block_length(phases: Phases, trips: int, machine: Machine) -> int | None:
     kept = {
         x for p in (phases.seeds, phases.recurrence, phases.sinks) for x in p.imports | p.exports
     }
@@ -67,7 +70,7 @@ def _block_length(phases: Phases, trips: int) -> int | None:
     products = [x for x in phases.batched if x.opcode == "dot"]
     step_bytes = 2 * sum(x.shape.bytes for x in kept | set(products)) or 1
     matrices = [*phases.sums.values(), *(x for dot in products for x in dot.operands)]
-    budget = max(BLOCK_BYTES, sum(x.shape.bytes for x in matrices) // 2)
+    budget = max(int(CACHE_SHARE * machine.caches.first), sum(x.shape.bytes for x in matrices) // 2)
     longest = min(budget // step_bytes, MAX_STEPS, trips)
     # An array with a number for each step of a short block would be held in registers.
     if longest < (MIN_STEPS if matrices else SMALL_ELEMENTS + STEP_MULTIPLE):

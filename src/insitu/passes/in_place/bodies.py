@@ -222,6 +222,7 @@ def _expose(b: Editor, hopeful: Summaries, cone: Sequence[Instruction], base: In
                 patch_in_place(inner := Editor(branch, branch.parameters[-1:]))
                 inner.finish_edits()
                 replay_hidden_updates(inner)
+                inner.finish_edits()
     if any(operand_behind(x.operands[0], x.attrs["index"]) is None for x in terms):
         return False
     counts = [elements_written(x) for x in (*terms, *chain[:-1])]

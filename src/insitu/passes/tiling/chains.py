@@ -7,7 +7,7 @@ from functools import cache
 from itertools import islice
 
 from insitu.analysis.axes import Cut, cuts_of
-from insitu.analysis.clobbers import claimed_operands
+from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.combiners import identity_of
 from insitu.analysis.registers import is_small, is_view
 from insitu.analysis.remaking import is_expansion
@@ -161,7 +161,7 @@ class Chain:
     def _agrees(self, inst: Instruction, cut: Cut, able: dict[Instruction, Cut]) -> bool:
         if kind_of(inst) is Kind.UPDATE and cut.axis is not None:
             # Cut into tiles, an update in place would write all of its target anew.
-            targets = (inst.operands[n] for n in claimed_operands(inst))
+            targets = (inst.operands[n] for n in clobbered_operands(inst))
             if not all(x in able or self.graph.is_expansion(x) for x in targets):
                 return False
         if inst.opcode == "get-tuple-element" and inst.operands[0] not in able:
@@ -201,7 +201,7 @@ class Chain:
         for inst in self.graph.computation.instructions[self.span.start : self.span.stop]:
             if inst not in self.later and (inst not in self.members or self.is_scattered(inst)):
                 if any(
-                    without_reshapes(inst.operands[n]) in arrays for n in claimed_operands(inst)
+                    without_reshapes(inst.operands[n]) in arrays for n in clobbered_operands(inst)
                 ):
                     return True
         return False

@@ -29,11 +29,11 @@ _ALONE, _LAST, _SKIP, _TOTAL, _STEPS, _RIVAL = range(0, 48, 8)
 
 
 @contextmanager
-def paced(f: Function) -> Iterator[Callable[[], None]]:
+def autotuned(f: Function) -> Iterator[Callable[[], None]]:
     """Put a loop in here, and call the result at the end of its body."""
-    unit, outer = f.unit, f.unit.pace
+    unit, outer = f.unit, f.unit.tuned_loop
     unit.loop_count += 1
-    name = unit.pace = f"pace{unit.loop_count}"
+    name = unit.tuned_loop = f"autotune{unit.loop_count}"
 
     def end_step() -> None:
         if name in unit.declarations:
@@ -42,12 +42,12 @@ def paced(f: Function) -> Iterator[Callable[[], None]]:
     yield end_step
     if name in unit.declarations:
         f.store(f.symbol(name).offset(_LAST), f.index(0))  # What follows is not part of a step.
-    unit.pace = outer
+    unit.tuned_loop = outer
 
 
 def runs_alone(f: Function) -> Value:
     """1 if a kernel that could be shared should not be just now, and otherwise 0."""
-    if (name := f.unit.pace) is None:
+    if (name := f.unit.tuned_loop) is None:
         return f.index(0)
     if name not in f.unit.declarations:
         f.unit.declarations[name] = ""
