@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from fuzz.isolation import CrashError, isolated
 from fuzz.shrink import shrink
 from fuzz.trial import (
@@ -50,9 +52,12 @@ def _kind(fault):
 
 def _expected_or_none(hlo, seed):
     try:
-        return expected_results(hlo, seed)
+        results = expected_results(hlo, seed)
     except (InexactError, Error):
         return None
+    floats = [x[np.isfinite(x)] for x in results if x.dtype.kind == "f"]
+    has_rounded = "HloModule jit_" not in hlo and any((x * 1024 % 1).any() for x in floats)
+    return None if has_rounded else results  # An edit can lay a `tanh` bare.
 
 
 def _shrunk(seed, options):

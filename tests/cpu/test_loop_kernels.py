@@ -84,7 +84,8 @@ def test_nests_for_huge_arrays(name, vector_bytes, dtype, monkeypatch):
     monkeypatch.setattr(sweeps, "TOTALS_BYTES", 512)
     monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
     fn, dims, nest = HUGE[name]
-    x, target = whole_numbers(dims, dtype), replace(native.host_target(), vector_bytes=vector_bytes)
+    x = whole_numbers(dims, dtype)
+    target = replace(native.host_target(), vector_bytes=vector_bytes, caches=Caches(last=1))
     with mock.patch.object(nest, "emit_step", autospec=True, side_effect=nest.emit_step) as step:
         assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
     assert step.called

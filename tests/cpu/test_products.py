@@ -36,6 +36,12 @@ def backend_like(name):
     return CpuBackend(replace(native.host_target(), vector_bytes=width, vector_registers=count))
 
 
+def backend_without_dot_instructions():
+    host = native.host_target()
+    features = re.sub(r"\+(\w*(vnni|bf16))\b", r"-\1", host.features)
+    return CpuBackend(replace(host, features=features))
+
+
 def normal(*dims, dtype="float32"):
     return np.random.default_rng(dims).standard_normal(dims).astype(dtype)
 
@@ -274,11 +280,57 @@ def test_products_of_narrow_integers(seed):
     assert_matches_interpreter(hlo_of(fn, x, y), x, y, backend=backend)
 
 
-def test_x86_multiplies_bytes_in_pairs():
-    target = native.describe_target("x86_64-linux-gnu", "haswell", "+avx2,+fma")
-    x = extremes((192, 192), "int8")
-    assembly = assembly_of(hlo_of(partial(lax.dot, preferred_element_type="int32"), x, x), target)
-    assert "vpmaddwd" in assembly and "vpmulld" not in assembly
+def narrow_values(dims, dtype):
+    """No sum of their products rounds."""
+    if dtype != "bfloat16":
+        return extremes(dims, dtype)
+    return np.random.default_rng(dims).integers(-60, 60, dims).astype(jnp.bfloat16)
+
+
+NARROW_PAIRS = [("bfloat16", "bfloat16"), ("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8")]
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_products_that_take_several_terms_at_once(seed):
+    rng = random.Random(seed)
+    sizes = {x: rng.choice([1, 3, 6, 13, 34, 130, 200]) for x in "mn"} | {"a": 3, "l": 2}
+    sizes["k"] = rng.choice([4, 12, 34, 36, 264, 2100])
+    left, right = rng.choice(["mk,kn", "mk,nk", "km,nk", "km,kn", "mak,kna", "mlk,knl"]).split(",")
+    dtypes = NARROW_PAIRS[seed % 4]
+    x, y = (
+        narrow_values([sizes[axis] for axis in side], dtype)
+        for side, dtype in zip((left, right), dtypes, strict=True)
+    )
+    wide = "float32" if "bfloat16" in dtypes else "int32"
+
+    def fn(x, y):
+        subscripts = f"{left},{right}->{'a' * ('a' in left)}mn"
+        return jnp.einsum(subscripts, x.astype(wide), y.astype(wide))
+
+    backend = backend_without_dot_instructions() if seed >= 40 else None
+    assert_matches_interpreter(hlo_of(fn, x, y), x, y, backend=backend)
+
+
+AVX512 = "+avx512f,+avx512vl,+avx512dq,+avx512bw,+fma"
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "dtype", "wanted", "unwanted"),
+    [
+        ("haswell", "+avx2,+fma", "int8", "vpmaddwd", "vpmulld"),
+        ("alderlake", "+avx2,+fma,+avxvnni", "int8", "vpdpbusd", "vpmaddwd"),
+        ("znver4", f"{AVX512},+avx512vnni", "int8", "vpdpbusd", "vpmaddwd"),
+        ("znver4", f"{AVX512},+avx512bf16", "bfloat16", "vdpbf16ps", "vfmadd"),
+        ("sapphirerapids", f"{AVX512},+avx512bf16", "bfloat16", "vfmadd", "vdpbf16ps"),
+    ],
+)
+def test_x86_multiplies_narrow_types_by_its_best_instruction(
+    cpu, features, dtype, wanted, unwanted
+):
+    target = native.describe_target("x86_64-linux-gnu", cpu, features)
+    x, wide = narrow_values((192, 192), dtype), "int32" if dtype == "int8" else "float32"
+    assembly = assembly_of(hlo_of(partial(lax.dot, preferred_element_type=wide), x, x), target)
+    assert wanted in assembly and unwanted not in assembly
 
 
 @pytest.mark.parametrize("depth", [1023, 1024, 1101])
@@ -380,12 +432,16 @@ def test_convolutions_and_their_gradients(name):
     assert_matches_interpreter(hlo_of(fn, normal(*image), normal(*kernel)))
 
 
-@pytest.mark.parametrize("name", ["same", "strided", "cropped", "grouped", "planar", "depthwise"])
-def test_convolutions_of_bytes(name):
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "bfloat16"])
+@pytest.mark.parametrize(
+    "name", ["same", "deep", "strided", "cropped", "grouped", "planar", "depthwise"]
+)
+def test_convolutions_of_narrow_types(name, dtype):
     image, kernel, layouts, options = CONVOLUTIONS[name]
     options = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": layouts} | options
-    fn = partial(lax.conv_general_dilated, preferred_element_type="int32", **options)
-    arguments = extremes(image, "int8"), extremes(kernel, "int8")
+    wide = "float32" if dtype == "bfloat16" else "int32"
+    fn = partial(lax.conv_general_dilated, preferred_element_type=wide, **options)
+    arguments = narrow_values(image, dtype), narrow_values(kernel, dtype)
     assert_matches_interpreter(hlo_of(fn, *arguments), *arguments)
 
 

@@ -187,7 +187,7 @@ def test_cache_keeps_back_ends_apart_and_takes_a_long_program(device, tmp_path, 
     ):
         insitu.compile(ADD)
         cold, warm = (insitu.compile(hlo, backend="cuda") for _ in range(2))
-        assert hasattr(cold, "program") and not hasattr(warm, "program")
+        assert "program" in vars(cold) and "program" not in vars(warm)
         np.testing.assert_array_equal(warm(*arguments)[0], want)
 
 
@@ -206,7 +206,7 @@ def test_profile_counts_the_trips_of_a_loop_on_the_gpu(device, tmp_path, capsys,
     np.savez(files[1], X, np.int32(5))
     options = ["--backend", "cuda", "--profile", "--input", files[1], "--trace", files[2]]
     assert main(["run", *map(str, [*options, files[0]])]) == 0
-    assert re.search(r" 5  cufft\.fft .* at .*test_calls\.py:\d+", capsys.readouterr().out)
+    assert re.search(r" 5 +cufft\.fft .* at .*test_calls\.py:\d+", capsys.readouterr().out)
     events = json.loads(files[2].read_text())["traceEvents"]
     (loop,) = (event for event in events if event["name"].startswith("while"))
     trips = [event["ts"] - loop["ts"] for event in events if event["name"].startswith("cufft")]

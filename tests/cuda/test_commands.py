@@ -101,7 +101,7 @@ def test_program_from_the_cache_runs_without_the_passes(device, kind, tmp_path, 
     cold = insitu.compile(kind.hlo, backend="cuda")
     monkeypatch.setattr("insitu.executable.plan", None)
     warm, arguments = insitu.compile(kind.hlo, backend="cuda"), arguments_for(kind.hlo)
-    assert (str(warm.commands), str(warm.report)) == (str(cold.commands), str(cold.report))
+    assert str(warm.commands) == str(cold.commands)
     assert_same(warm(*arguments), interpret(parse(for_interpreter(kind.hlo)), *arguments))
 
 

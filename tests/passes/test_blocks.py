@@ -22,7 +22,7 @@ def blocked(fn, *arguments):
     module = parse(hlo_of(fn, *arguments))
     for run in (flatten, simplify, simplify):
         run(module)
-    run_steps_in_blocks(module, host_target().vector_bytes)
+    run_steps_in_blocks(module, host_target())
     verify(module)
     return [inst for c in module.computations for inst in c.instructions]
 

@@ -356,7 +356,8 @@ def _scaling_zeros(inst: Instruction, given: list[Expr]) -> Instruction | None:
     for side in sides if inst.shape.dtype.is_float else ():
         factor = inst.operands[1 - side]
         source = factor.operands[0] if factor.opcode == "broadcast" else factor
-        if is_zero(given[side]) and FRACTION * source.shape.size <= inst.shape.size:
+        is_apart = factor is not inst.operands[side]  # The exceptions of a square still matter.
+        if is_apart and is_zero(given[side]) and FRACTION * source.shape.size <= inst.shape.size:
             return factor
     return None
 

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from insitu.codegen.function import Function, Scope
 
 POINTER = DType("pointer", "pointer", 64, np.dtype(np.uintp))
+BFLOAT = DType("bfloat", "float", 16, DTYPES["bf16"].numpy)  # for intrinsics that want no bits
 RARELY_TRUE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
-_NAMED_TYPES = {PRED: "i1", F32: "float", F64: "double", POINTER: "ptr"}
+_NAMED_TYPES = {PRED: "i1", F32: "float", F64: "double", POINTER: "ptr", BFLOAT: "bfloat"}
 _PREDICATES = {"EQ": "eq", "NE": "ne", "LT": "lt", "LE": "le", "GT": "gt", "GE": "ge"}
 
 

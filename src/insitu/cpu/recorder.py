@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
+from insitu.cpu.support.arenas import HUGE_PAGE, advise_huge_pages
 from insitu.callouts import Callout, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.addresses import Addresses
@@ -77,6 +78,11 @@ class Recording:
     def define_entry(self, body: str) -> None:
         """`body` takes the table, and the arena unless that is on its stack."""
         f = Function(self.unit, [POINTER], POINTER)
+        arguments, results = self.program.assignment.arguments, self.program.assignment.results
+        for buffer in results:  # XLA takes a large one from the system for each call.
+            if buffer.size >= 2 * HUGE_PAGE and buffer not in arguments:
+                cell = f.parameters[0].offset(len(arguments) + buffer.number, POINTER)
+                advise_huge_pages(f.load(cell, POINTER), f.index(buffer.size))
         heap_bytes = f.index(0 if self.has_arena_on_stack else self.program.arena.size)
         f.returns(f.call_for(POINTER, RUN_PROGRAM, f.symbol(body), *f.parameters, heap_bytes))
         self.unit.is_quick = True

@@ -25,7 +25,8 @@ _BITS = {
     _EXTENDED: {"lzcnt": 5},
     _LATER_B: {"bmi": 3, "bmi2": 8, "avx2": 5, "avx512f": 16, "avx512dq": 17, "avx512cd": 28}
     | {"avx512bw": 30, "avx512vl": 31},
-    _LATER_C: {"avx512vbmi": 1, "avx512vbmi2": 6, "avx512bitalg": 12, "avx512vpopcntdq": 14},
+    _LATER_C: {"avx512vbmi": 1, "avx512vbmi2": 6, "avx512vnni": 11, "avx512bitalg": 12}
+    | {"avx512vpopcntdq": 14},
 }
 FEATURES = [feature for bits in _BITS.values() for feature in bits]
 _HAS_XGETBV = 1 << 27  # in _BASIC

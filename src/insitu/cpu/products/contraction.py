@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from insitu.cpu.products.elements import S16, Reader
+from insitu.cpu.products.elements import PARTNERS, Reader
 from insitu.cpu.products.views import (
     Run,
     Runs,
@@ -25,7 +25,6 @@ from insitu.cpu.products.views import (
 )
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
-from insitu.hlo.shape import S8, S32, U8
 
 
 class Axis(NamedTuple):
@@ -57,11 +56,11 @@ class Contraction:
     columns: Axes
     depth: Axes
     stored: tuple[DType, ...]  # the types of a and b in memory
-    partner: int = 0  # in b, if each step of the depth takes two terms
+    apart: int = 0  # in b, if each step of the depth takes several terms
 
     @property
     def reader(self) -> Reader:
-        return Reader(self.dtype, self.stored[1], self.partner)
+        return Reader(self.dtype, self.stored[1], self.stored[0], self.apart)
 
     def ways_round(self) -> Iterator[tuple[bool, Contraction]]:
         """Those that can run, after whether the operands are swapped. Nothing converts a."""
@@ -70,36 +69,33 @@ class Contraction:
                 c = replace(c, rows=c.columns, columns=c.rows, stored=c.stored[::-1])
             if c.stored[0] is c.dtype:
                 yield swapped, c
-            elif paired := c._in_pairs():
-                yield swapped, paired
+            elif grouped := c._in_groups():
+                yield swapped, grouped
 
     def _with_axes(self, change: Callable[[Axis], Axis]) -> Contraction:
         groups = self.batch, self.rows, self.columns, self.depth
         batch, rows, columns, depth = (tuple(map(change, group)) for group in groups)
         return replace(self, batch=batch, rows=rows, columns=columns, depth=depth)
 
-    def _in_pairs(self) -> Contraction | None:
-        """With each two neighbours along the depth of a taken as one element."""
-        if (
-            self.dtype is not S32
-            or self.stored[0] is not S16
-            or self.stored[1] not in (S8, U8, S16)
-        ):
+    def _in_groups(self) -> Contraction | None:
+        """With as many neighbours along the depth of a as fill a lane taken as one element."""
+        a, b = self.stored
+        if b not in PARTNERS.get(a, ()):
             return None
-        axes = self.batch + self.rows + self.depth
-        odd = [axis for axis in axes if axis.a % 2]
-        if len(odd) != 1 or odd[0] not in self.depth or odd[0].a != 1 or odd[0].size % 2:
+        terms, axes = self.reader.terms, self.batch + self.rows + self.depth
+        odd = [axis for axis in axes if axis.a % terms]
+        if len(odd) != 1 or odd[0] not in self.depth or odd[0].a != 1 or odd[0].size % terms:
             return None
-        partner = odd[0].b
-        unit = 1 + (partner == 1)
-        if not partner or any(x.b % unit for x in axes + self.columns if x != odd[0]):
+        apart = odd[0].b
+        unit = terms if apart == 1 else 1
+        if not apart or any(x.b % unit for x in axes + self.columns if x != odd[0]):
             return None
 
-        def halved(x: Axis) -> Axis:
-            x = Axis(x.size // 2, 2, 2 * partner) if x == odd[0] else x
-            return x._replace(a=x.a // 2, b=x.b // unit)
+        def grouped(x: Axis) -> Axis:
+            x = Axis(x.size // terms, terms, terms * apart) if x == odd[0] else x
+            return x._replace(a=x.a // terms, b=x.b // unit)
 
-        return replace(self._with_axes(halved), partner=partner)
+        return replace(self._with_axes(grouped), apart=apart)
 
 
 class _NotStrided(Exception):

@@ -221,7 +221,7 @@ class Nest:
             t.along_depth,
             self.blocking.b_ahead,
             t.packs_b,
-            bool(t.reader.partner),
+            t.reader.a_type,
             is_hot,
             t.is_general,
         )

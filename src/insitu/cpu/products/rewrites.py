@@ -10,12 +10,14 @@ from insitu.analysis.loops import state_size
 from insitu.analysis.registers import runs_in_registers
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
+from insitu.cpu.products.elements import PARTNERS
 from insitu.cpu.products.gathered import chosen_from, one_matrix_at_a_time
+from insitu.cpu.products.grouping import multiply_in_groups
 from insitu.cpu.products.pooling import pool_in_the_product
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.upsampling import convolve_by_phases
 from insitu.cpu.products.views import view_of
-from insitu.cpu.products.widening import conversion_of, multiply_in_pairs, widen_in_the_product
+from insitu.cpu.products.widening import conversion_of, widen_in_the_product
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.attributes import Padding
 from insitu.hlo.indexing import dot_attributes, dot_sides
@@ -41,14 +43,15 @@ def prepare_products(module: Module, target: Target) -> None:
         return inst.opcode == "convolution"
 
     if any(is_affected(inst) for each in module.computations for inst in each.instructions):
-        in_pairs, widen = partial(multiply_in_pairs, target), partial(widen_in_the_product, target)
+        in_groups = partial(multiply_in_groups, target)
+        widen = partial(widen_in_the_product, target)
         rules: Rules = {
-            "convolution": [convolve_by_phases, _pad_first, in_pairs, widen],
+            "convolution": [convolve_by_phases, _pad_first, in_groups, widen],
             "reduce-window": [pool_in_the_product],
             "dot": [
                 one_matrix_at_a_time,
                 _sum_in_parts,
-                in_pairs,
+                in_groups,
                 _in_floats,
                 widen,
                 partial(_lay_out_once, target),
@@ -109,7 +112,10 @@ def _pad_first(b: Rewriter, inst: Instruction) -> Instruction | None:
     padding = [Padding(0, 0)] * image.shape.rank
     for axis, w in zip(inst.attrs["dim_labels"].lhs[2:], window, strict=True):
         padding[axis] = Padding(w.low, w.high, w.base_dilation - 1)
-    padded = b.op("pad", image, b.full(image.shape.with_dims(()), 0), padding=tuple(padding))
+    narrow = image.operands[0] if conversion_of(image) is image else image
+    narrow = narrow if narrow.shape.dtype in PARTNERS else image
+    padded = b.op("pad", narrow, b.full(narrow.shape.with_dims(()), 0), padding=tuple(padding))
+    padded = b.convert(padded, image.shape.dtype)
     plain = tuple(w._replace(low=0, high=0, base_dilation=1) for w in window)
     return b.op("convolution", padded, kernel, shape=inst.shape, **inst.attrs | {"window": plain})
 
@@ -147,8 +153,8 @@ def _with_depth_first(b: Builder, dot: Instruction, number: int, x: Instruction)
 
 def _gains_by_layout(dot: Instruction, number: int, target: Target) -> bool:
     order = _depth_first(dot, number)
-    is_paired = all(x.shape.dtype is not dot.shape.dtype for x in dot.operands)
-    if is_paired or runs_in_registers(dot) or list(order) == sorted(order):
+    is_grouped = all(x.shape.dtype is not dot.shape.dtype for x in dot.operands)
+    if is_grouped or runs_in_registers(dot) or list(order) == sorted(order):
         return False
     b = Builder()
     trial = _with_depth_first(b, dot, number, dot.operands[number])

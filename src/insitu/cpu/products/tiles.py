@@ -11,7 +11,7 @@ from insitu.codegen.function import Function, Values
 from insitu.codegen.values import Operand, Value, power_above, power_below
 from insitu.cpu.lanes import group_lanes, lane_sums, load_first, resized
 from insitu.cpu.products.contraction import Axes, Axis, volume
-from insitu.cpu.products.elements import Reader, paired_product
+from insitu.cpu.products.elements import Reader, multiply_add
 from insitu.cpu.support import LINE
 from insitu.hlo import DType
 from insitu.hlo.shape import PRED
@@ -40,7 +40,7 @@ class Tile:
     along_depth: bool
     b_ahead: int  # if not 0, it fetches the part of b that is so many elements further on
     is_padded: bool  # whether b may be read in whole vectors
-    is_paired: bool  # whether each element is two `s16`
+    a_type: DType  # of its terms, several of which make an element if it is narrow
     is_hot: bool  # whether it runs often enough to be worth more code
     is_general: bool  # whether it takes its sizes as arguments, so that products can share it
 
@@ -49,10 +49,7 @@ class Tile:
         return self.reader.dtype
 
     def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
-        """One instruction is quicker to compile than two that LLVM must join."""
-        if self.dtype.is_float:
-            return x.intrinsic("fmuladd", y, total)
-        return total + (paired_product(x, y) if self.is_paired else x * y)
+        return multiply_add(self.a_type, x, y, total)
 
 
 class Operands(NamedTuple):

@@ -5,7 +5,6 @@ Such a product has operands of other types than its own, which only `routine` kn
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +12,9 @@ import numpy as np
 from insitu.analysis.registers import runs_in_registers
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
-from insitu.cpu.products.elements import S16
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.views import STRIDED
 from insitu.hlo import Builder, DType, Instruction
-from insitu.hlo.indexing import dot_sides
-from insitu.hlo.shape import S8, S32, U8
 from insitu.passes.rewrite import Rewriter
 from insitu.passes.simplify.products import transposed_operand
 
@@ -42,62 +38,25 @@ def _holds(wide: DType, narrow: DType) -> bool:
         return np.array_equal(values, values.astype(wide.numpy).astype(np.float32), equal_nan=True)
 
 
-def _unwidened(b: Builder, x: Instruction) -> Instruction:
+def unwidened(b: Builder, x: Instruction, once: bool = False) -> Instruction:
+    """The same view of the array before its conversion, and before any exact ones too."""
     if x.opcode == "convert":
         (narrow,), first = x.operands, conversion_of(x.operands[0])
         is_exact = first and _holds(narrow.shape.dtype, first.operands[0].shape.dtype)
-        return _unwidened(b, narrow) if is_exact else narrow
-    inner = _unwidened(b, x.operands[0])
+        return unwidened(b, narrow) if is_exact and not once else narrow
+    inner = unwidened(b, x.operands[0], once)
     return b.clone(
         replace(x, shape=x.shape.with_dtype(inner.shape.dtype)), [inner, *x.operands[1:]]
     )
 
 
-def _is_plain(inst: Instruction) -> bool:
+def is_plain(inst: Instruction) -> bool:
     is_uniform = all(x.shape.dtype is inst.shape.dtype and x.shape.size for x in inst.operands)
     return is_uniform and inst.shape.size > 1 and not runs_in_registers(inst)
 
 
-def multiply_in_pairs(target: Target, b: Rewriter, inst: Instruction) -> Instruction | None:
-    """x86 multiplies integers of 16 bits twice as fast as floats, if they are summed in pairs."""
-    if not target.is_x86 or inst.shape.dtype is not S32 or not _is_plain(inst):
-        return None
-    least, greatest = S16.limits
-    if any(low < least or high > greatest for low, high in map(b.ranges.of, inst.operands)):
-        return None
-
-    def narrowest(b: Builder, x: Instruction) -> Instruction:
-        found = conversion_of(x)
-        is_byte = found and found.operands[0].shape.dtype in (S8, U8)
-        return _unwidened(b, x) if is_byte else b.convert(x, S16)
-
-    def with_pairs_in(b: Builder, number: int) -> Instruction:
-        given = enumerate(inst.operands)
-        return b.clone(
-            inst, [b.convert(x, S16) if n == number else narrowest(b, x) for n, x in given]
-        )
-
-    def cycles(number: int) -> float:
-        return _cycles(with_pairs_in(Builder(), number), target) + inst.operands[number].shape.size
-
-    number = min(_ending_in_pairs(inst), key=cycles, default=None)
-    return None if number is None else with_pairs_in(b, number)
-
-
-def _ending_in_pairs(inst: Instruction) -> Iterator[int]:
-    """The operands whose last axis is summed over, in runs of even length."""
-    if inst.opcode == "dot":
-        for number, (x, side) in enumerate(zip(inst.operands, dot_sides(inst), strict=True)):
-            if x.shape.rank - 1 in side.contracting and x.shape.dims[-1] % 2 == 0:
-                yield number
-        return
-    labels = inst.attrs["dim_labels"]
-    if inst.operands[1].shape.dims[labels.rhs[1]] % 2 == 0:
-        yield from (n for n, axes in enumerate(labels[:2]) if axes[1] == len(axes) - 1)
-
-
 def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Instruction | None:
-    if not _is_plain(inst):
+    if not is_plain(inst):
         return None
 
     def saved(x: Instruction) -> int:
@@ -111,18 +70,18 @@ def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Inst
 
     def reading_narrow(b: Builder, number: int) -> Instruction:
         given = enumerate(inst.operands)
-        return replace(inst, operands=[_unwidened(b, x) if n == number else x for n, x in given])
+        return replace(inst, operands=[unwidened(b, x) if n == number else x for n, x in given])
 
     costs = {
-        number: _cycles(reading_narrow(Builder(), number), target) - saved(x)
+        number: cycles_of(reading_narrow(Builder(), number), target) - saved(x)
         for number, x in enumerate(inst.operands)
         if saved(x)
     }
-    if not costs or min(costs.values()) >= _cycles(inst, target):
+    if not costs or min(costs.values()) >= cycles_of(inst, target):
         return None
     mixed = reading_narrow(b, min(costs, key=costs.__getitem__))
     return (transposed_operand(b, mixed) if inst.opcode == "dot" else None) or b.add(mixed)
 
 
-def _cycles(product: Instruction, target: Target) -> float:
+def cycles_of(product: Instruction, target: Target) -> float:
     return choose_tiling(contraction_of(product)[0], target)[0]

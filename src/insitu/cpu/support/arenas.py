@@ -25,6 +25,14 @@ def define(unit: Unit) -> None:
     _release(unit)
 
 
+def advise_huge_pages(start: Value, size: Value) -> None:
+    """For the whole ones that lie in a block."""
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        f, skipped = start.f, -start.cast("ptrtoint", S64) & HUGE_PAGE - 1
+        whole = size - skipped & -HUGE_PAGE
+        f.call("madvise", start.offset(skipped), whole, f.constant(S32, advice))
+
+
 def _exchange_spare(f: Function, block: Operand) -> Value:
     return SPARE.update(f, "xchg", 0, block).cast("inttoptr", POINTER)
 
@@ -42,8 +50,7 @@ def _acquire(unit: Unit) -> None:
         block = f.call_for(POINTER, "aligned_alloc", grain, whole)
 
         def prepare() -> None:
-            if advice := getattr(mmap, "MADV_HUGEPAGE", None):
-                f.when(is_huge, lambda: f.call("madvise", block, whole, f.constant(S32, advice)))
+            f.when(is_huge, lambda: advise_huge_pages(block, whole))
             f.store(block, whole - LINE)
 
         f.when(block.differs(0), prepare)

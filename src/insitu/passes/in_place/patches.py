@@ -207,7 +207,7 @@ def _shrunk(b: Editor, fold: Instruction, old: Instruction) -> Instruction | Non
         return None
     unmade = _dying(b, old, None) | _dying(b, x, None) | {each for each, *_ in visits}
     places = merged(b, [place_around(b, subset, x.shape.dims) for subset in subsets])
-    if any(place.size // place.boxes % max(fold.shape.size, 1) for place in places):
+    if any(a not in p.batching and p.sizes[a] < p.whole[a] for p in places for a in kept):
         return None
     total = b.broadcast(b.map(opcode, total, b.full(total.shape, usual)), fold.shape.dims)
     for place, is_first in zip(places, _first_visits(b, places, x), strict=True):
