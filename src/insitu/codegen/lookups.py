@@ -49,10 +49,7 @@ class Table:
         def answer(places: Value) -> Value:
             found = None
             for start in range(0, self.words, width):
-                register = self._register(start, width)
-                here = f.call_pure(
-                    f"llvm.x86.{_PERMUTATIONS[width][1]}", U32, width, register, places
-                )
+                here = _permute(self._register(start, width), places)
                 found = here if found is None else (places >= start).select(here, found)
             assert found
             return found
@@ -90,13 +87,20 @@ class Table:
         return first.shuffle(picks, last if count > each else None)
 
 
+def _permute(words: Value, places: Value) -> Value:
+    f, lanes = words.f, words.lanes
+    if lanes == 16:  # LLVM 22.1 takes the wrong words if it sees that the places repeat in pairs.
+        places = f.pure(f'call {places.type} asm "", "=v,0"({places})', U32, lanes, places)
+    return f.call_pure(f"llvm.x86.{_PERMUTATIONS[lanes][1]}", U32, lanes, words, places)
+
+
 def permuted(window: Value, at: Affine) -> Value:
     """The lanes of a short vector at these places."""
     f, places = window.f, at.value(window.f, U32)
     feature, name = _PERMUTATIONS.get(at.lanes, ("", ""))
     if window.lanes > 2 and window.dtype.bytes == 4 and name and f.target.has(feature):
         words = window.bitcast(U32).shuffle([n % window.lanes for n in range(at.lanes)])
-        return f.call_pure(f"llvm.x86.{name}", U32, at.lanes, words, places).bitcast(window.dtype)
+        return _permute(words, places).bitcast(window.dtype)
     found = window.shuffle([0] * at.lanes)
     for n in range(1, at.bounds[1] + 1):
         found = places.equals(n).select(window.shuffle([n] * at.lanes), found)
