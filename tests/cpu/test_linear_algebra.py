@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,14 @@ from jax.lax import linalg
 from support import assert_matches_interpreter, assert_matches_jax, assert_same, hlo_of, plan_of
 
 import insitu
+from insitu.cpu.backend import CpuBackend
 from insitu.cpu.linalg.library import LibraryCall
+from insitu.cpu.native import host_target
 from insitu.hlo import parse
 from insitu.reference import interpret
 from insitu.runtime.thunks import RegionThunk, WhileThunk, walk
 
-# In registers, generated loops with a ragged and with several chunks, and LAPACK.
+# In registers, generated loops with a ragged and with several chunks, and by panels.
 SQUARES = [(1, 1), (2, 3, 3), (8, 8), (40, 3, 3), (2, 13, 13), (50, 50), (130, 130)]
 
 
@@ -51,7 +55,39 @@ def test_cholesky_and_lu(dims):
     check(fn, dominant(*dims), random(*dims))
 
 
-@pytest.mark.parametrize("dims", [(5, 3), (3, 5), (45, 11), (11, 45)], ids=str)
+@pytest.mark.parametrize(
+    ("dims", "dtype", "width", "registers"),
+    [
+        ((65, 65), "float64", 64, 32),
+        ((97, 97), "float32", 64, 32),
+        ((128, 128), "float64", 32, 16),
+        ((5, 131, 131), "float32", 32, 16),
+        ((2, 190, 190), "float64", 16, 32),
+        ((453, 453), "float64", 64, 32),
+    ],
+    ids=str,
+)
+def test_factors_by_panels(dims, dtype, width, registers):
+    def fn(a, b):
+        return linalg.cholesky(a, symmetrize_input=False), linalg.lu(b)[:2], a, b
+
+    a = dominant(*dims, dtype=dtype)
+    b = np.random.default_rng(0).permutation(a, axis=-2)
+    target = replace(host_target(), vector_bytes=width, vector_registers=registers, threads=3)
+    tolerance = 1e-12 if dtype == "float64" else 1e-5
+    assert_matches_interpreter(
+        hlo_of(fn, a, b), a, b, tolerance=tolerance, backend=CpuBackend(target)
+    )
+
+
+def test_a_column_of_nans_has_a_pivot_in_the_matrix():
+    a = random(70, 70)
+    a[:, 66] = np.nan
+    pivots = insitu.jit(linalg.lu)(a)[1]
+    assert (np.arange(70) <= pivots).all() and (pivots < 70).all()
+
+
+@pytest.mark.parametrize("dims", [(5, 3), (3, 5), (45, 11), (11, 45), (70, 90)], ids=str)
 def test_oblong_lu_and_qr(dims):
     check(
         lambda a: (linalg.lu(a), linalg.qr(a, full_matrices=False)), random(*dims, dtype="float32")
@@ -100,7 +136,10 @@ def test_small_qr_neither_overflows_nor_divides_by_zero(scale):
         (3, 2, "float64"),
         (14, 1, "float32"),
         (23, 21, "float64"),
+        (43, 1, "float32"),
         (260, 1, "float64"),
+        (150, 140, "float64"),
+        (1001, 2, "float64"),
         (5, 3, "complex64"),
     ],
 )

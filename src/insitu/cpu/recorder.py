@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
-from insitu.cpu.support.arenas import HUGE_PAGE, advise_huge_pages
 from insitu.callouts import Callout, is_callout
 from insitu.callouts.host import RNG_STATE
 from insitu.codegen.addresses import Addresses
@@ -29,6 +28,7 @@ from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
 from insitu.cpu.routines import ROUTINES
 from insitu.cpu.slices import inner_site
+from insitu.cpu.support.arenas import HUGE_PAGE, advise_huge_pages
 from insitu.cpu.support.autotune import autotuned
 from insitu.cpu.support.calls import RUN_PROGRAM
 from insitu.cpu.support.interrupts import hold_interrupts

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from insitu.codegen.function import Values
+from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine
 from insitu.codegen.values import Value, integer_like, power_above
 from insitu.cpu.lanes import resized
+from insitu.cpu.linalg.solves import Strided
 from insitu.cpu.products.elements import Reader
 from insitu.cpu.products.packing import Ends, Move, Packer
 from insitu.hlo import DType
@@ -17,15 +18,17 @@ from insitu.hlo.shape import S32
 VECTORS_PER_CHUNK = 4
 
 
-class _Workspace:
-    """A matrix on the stack, whose rows are padded to whole chunks."""
+class Workspace:
+    """A matrix whose rows are padded to whole chunks. It is on the stack, unless it is `given`."""
 
-    def __init__(self, like: Value, dtype: DType, rows: int, columns: int) -> None:
-        self.f, self.dtype, self.rows, self.columns = like.f, dtype, rows, columns
-        self.lanes = min(VECTORS_PER_CHUNK * self.f.target.lanes(dtype), power_above(columns))
+    def __init__(
+        self, f: Function, dtype: DType, rows: int, columns: int, given: Strided | None = None
+    ) -> None:
+        self.f, self.dtype, self.rows, self.columns = f, dtype, rows, columns
+        self.lanes = min(VECTORS_PER_CHUNK * f.target.lanes(dtype), power_above(columns))
         self.chunks = -(-columns // self.lanes)
-        self.pitch = self.chunks * self.lanes
-        self.start = self.f.allocate(rows * self.pitch * dtype.bytes)
+        self.pitch = given.strides[0] if given else self.chunks * self.lanes
+        self.start = given.start if given else f.allocate(rows * self.pitch * dtype.bytes)
 
     def at(self, row: Value, column: Value) -> Value:
         return self.start.offset(row * self.pitch, self.dtype).offset(column, self.dtype)
@@ -67,16 +70,22 @@ class _Workspace:
         Packer(Reader.plain(self.dtype)).pack(moves, Ends(self.start, target))
 
 
-def _note_failure(info: Value, is_fine: Value, step: Value) -> Value:
+def note_failure(info: Value, is_fine: Value, step: Value) -> Value:
     return (is_fine | info.differs(0)).select(info, step.resize(S32) + 1)
 
 
 def emit_cholesky(call: LapackCall, a: Value, result: Value, info: Value) -> None:
-    """Makes the upper factor a row at a time, each from the rows above it."""
     f, order, lower = a.f, call.sizes["n"], call.letters["uplo"] == "L"
-    w, root = _Workspace(a, call.dtype, order, order), f.allocate(call.dtype.bytes)
+    w = Workspace(f, call.dtype, order, order)
     w.fill(a, transposed=lower)
     f.store(info, f.constant(S32, 0))
+    make_upper_factor(w, f.index(order), info, f.index(0))
+    w.empty_into(result, transposed=lower)
+
+
+def make_upper_factor(w: Workspace, order: Value, info: Value, top: Value) -> None:
+    """A row at a time, each from the rows above it. `info` counts rows from `top`."""
+    f, root = w.f, w.f.allocate(w.dtype.bytes)
     with f.loop(0, order) as step:
         row = step.index
 
@@ -91,7 +100,7 @@ def emit_cholesky(call: LapackCall, a: Value, result: Value, info: Value) -> Non
                 f.store(w.at(row, first), rest)
                 pivot = w.element(row, row)
                 f.store(root, pivot.intrinsic("sqrt"))
-                f.store(info, _note_failure(f.load(info, S32), pivot > 0, row))
+                f.store(info, note_failure(f.load(info, S32), pivot > 0, top + row))
 
             given = w.chunk(row, first)
             rest = f.while_loop([f.index(0), given], lambda state: state[0] < row, subtract)[1]
@@ -101,12 +110,11 @@ def emit_cholesky(call: LapackCall, a: Value, result: Value, info: Value) -> Non
             f.store(w.at(row, first), (distances > 0).select(rest * (1 / diagonal), left))
 
         w.from_column(row, finish)
-    w.empty_into(result, transposed=lower)
 
 
 def emit_lu(call: LapackCall, a: Value, result: Value, pivots: Value, info: Value) -> None:
     f, rows = a.f, call.sizes["m"]
-    w = _Workspace(a, call.dtype, rows, call.sizes["n"])
+    w = Workspace(f, call.dtype, rows, call.sizes["n"])
     w.fill(a, transposed=False)
     with f.loop(0, call.sizes["k"], [f.constant(S32, 0)]) as step:
         here = step.index
@@ -119,14 +127,14 @@ def emit_lu(call: LapackCall, a: Value, result: Value, pivots: Value, info: Valu
         best = search.state[1]
         pivot = w.element(best, here)
         f.store(pivots.offset(here, S32), best.resize(S32) + 1)
-        step.state = [_note_failure(step.state[0], pivot.differs(0), here)]
+        step.state = [note_failure(step.state[0], pivot.differs(0), here)]
         _swap_rows(w, here, best)
         f.when(here < rows - 1, lambda: _eliminate(w, here, 1 / pivot.equals(0).select(1, pivot)))
     f.store(info, step.state[0])
     w.empty_into(result, transposed=False)
 
 
-def _swap_rows(w: _Workspace, one: Value, other: Value) -> None:
+def _swap_rows(w: Workspace, one: Value, other: Value) -> None:
     def swap(first: Value) -> None:
         x, y = w.chunk(one, first), w.chunk(other, first)
         w.f.store(w.at(one, first), y)
@@ -135,7 +143,7 @@ def _swap_rows(w: _Workspace, one: Value, other: Value) -> None:
     w.from_column(w.f.index(0), swap)
 
 
-def _eliminate(w: _Workspace, step: Value, inverse: Value) -> None:
+def _eliminate(w: Workspace, step: Value, inverse: Value) -> None:
     """The chunk with the pivot's column comes first, and leaves the multipliers there."""
     f = w.f
 

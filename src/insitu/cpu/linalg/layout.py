@@ -17,7 +17,8 @@ from insitu.passes.expand.linear_algebra.matrices import COLUMNS, ROWS, Matrix, 
 from insitu.passes.rewrite import Rewriter, merge_rules, rewrite
 from insitu.passes.simplify import movement
 
-MAX_ORDER_OF_LOOPS = {"potrf": 96, "getrf": 64, "trsm": 256}  # Beyond it LAPACK is faster.
+MAX_ORDER_ON_STACK = {"potrf": 96, "getrf": 64}
+MAX_ORDER = {"potrf": 4096, "getrf": 4096, "trsm": 1000}  # Beyond it LAPACK is faster.
 _MIRRORED = {"L": "U", "U": "L"}, {"L": "R", "R": "L"}
 _SVDS = ("gesdd", "gesvd")
 _NEED_FINITE_NUMBERS = ("geev", "gees", *_SVDS)  # Otherwise they print errors, or hang.
@@ -30,13 +31,23 @@ def lay_out_calls(module: Module) -> None:
         rewrite(module, merge_rules(movement.RULES, {"custom-call": [_lay_out]}))
 
 
+def is_blocked(inst: Instruction, call: LapackCall) -> bool:
+    order = max(inst.operands[0].shape.dims[-2:])
+    return not call.is_transposed and order > MAX_ORDER_ON_STACK.get(call.routine, order)
+
+
+def _has_loops(inst: Instruction, call: LapackCall) -> bool:
+    dims = inst.operands[0].shape.dims[-2:]
+    if is_blocked(inst, call) and (dims[0] != dims[1] or call.letters.get("uplo") == "U"):
+        return False
+    return call.dtype.is_float and max(dims) <= MAX_ORDER.get(call.routine, 0)
+
+
 def _lay_out(b: Rewriter, inst: Instruction) -> Instruction | None:
     call = LapackCall.of(inst)
     if call is None or call.is_transposed:
         return None
-    order = max(inst.operands[0].shape.dims[-2:])
-    has_loops = call.dtype.is_float and order <= MAX_ORDER_OF_LOOPS.get(call.routine, 0)
-    if not (has_loops or runs_across_lanes(inst, call)):
+    if not (_has_loops(inst, call) or runs_across_lanes(inst, call)):
         results = _for_library(b, inst, call)
         return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
     if call.letters.get("side") == "R":

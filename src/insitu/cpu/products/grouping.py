@@ -31,8 +31,8 @@ def multiply_in_groups(target: Target, b: Rewriter, inst: Instruction) -> Instru
     def cycles(way: tuple[DType, int]) -> float:
         (dtype, number), trial = way, _grouped(Builder(), inst, *way)
         a, other = inst.operands[number], inst.operands[1 - number]
-        passes = a.shape.size * (dtype is not _stored_type(a))
-        passes += _flips(inst, dtype) * other.shape.size
+        passes = a.shape.size * (dtype.bytes != stored_type(a).bytes)
+        passes += _flips(inst, dtype) * (a.shape.size + other.shape.size)
         moved = a.shape.size * (_depth_last(inst, number) is not None)
         return cycles_of(trial, target) + PASS_COST * passes + TRANSPOSE_COST * moved
 
@@ -40,13 +40,13 @@ def multiply_in_groups(target: Target, b: Rewriter, inst: Instruction) -> Instru
     if not best:
         return None
     widened = cycles_of(inst, target) + PASS_COST * min(x.shape.size for x in inst.operands)
-    if best[0] is BF16 and cycles(best) > widened:
+    if cycles(best) >= widened:
         return None
     product = _grouped(b, inst, *best)
     return b.op("add", product, _correction(b, inst, best[1])) if _flips(inst, best[0]) else product
 
 
-def _stored_type(x: Instruction) -> DType:
+def stored_type(x: Instruction) -> DType:
     return (found.operands[0] if (found := conversion_of(x)) else x).shape.dtype
 
 
@@ -57,7 +57,7 @@ def _holds(b: Rewriter, dtype: DType, x: Instruction) -> bool:
     if dtype is S16:
         low, high = b.ranges.of(x)
         return S16.limits[0] <= low and high <= S16.limits[1]
-    return _stored_type(x) in ((BF16,) if dtype is BF16 else (S8, U8))
+    return stored_type(x) in ((BF16,) if dtype is BF16 else (S8, U8))
 
 
 def _with_whole_groups(inst: Instruction, terms: int) -> Iterator[int]:
@@ -82,13 +82,13 @@ def _depth_last(inst: Instruction, number: int) -> Dims | None:
 
 def _flips(inst: Instruction, dtype: DType) -> bool:
     """Signed bytes can only meet unsigned ones, so a may have to move by 128."""
-    return dtype.bytes == 1 and len({*map(_stored_type, inst.operands)}) == 1
+    return dtype.bytes == 1 and len({*map(stored_type, inst.operands)}) == 1
 
 
 def _grouped(b: Builder, inst: Instruction, dtype: DType, number: int) -> Instruction:
     a, other = inst.operands[number], inst.operands[1 - number]
     if dtype is S16:
-        is_byte = _stored_type(other) in (S8, U8)
+        is_byte = stored_type(other) in (S8, U8)
         a, other = b.convert(a, S16), unwidened(b, other) if is_byte else b.convert(other, S16)
     else:
         a, other = unwidened(b, a, once=True), unwidened(b, other, once=True)
@@ -116,6 +116,6 @@ def _correction(b: Builder, inst: Instruction, number: int) -> Instruction:
         labels = inst.attrs["dim_labels"]
         kept = {labels.rhs[0]: labels.out[1]}
     total = b.reduce("add", other, [n for n in range(other.shape.rank) if n not in kept], 0)
-    total = b.op("multiply", total, b.full(total.shape, 128 if _stored_type(other) is U8 else -128))
+    total = b.op("multiply", total, b.full(total.shape, 128 if stored_type(other) is U8 else -128))
     ordered = b.transpose(total, map(sorted(kept).index, kept))
     return b.broadcast(ordered, dims, list(kept.values()))

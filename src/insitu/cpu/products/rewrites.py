@@ -8,11 +8,12 @@ from typing import Any
 
 from insitu.analysis.loops import state_size
 from insitu.analysis.registers import runs_in_registers
+from insitu.codegen.formats import BF16
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.elements import PARTNERS
 from insitu.cpu.products.gathered import chosen_from, one_matrix_at_a_time
-from insitu.cpu.products.grouping import multiply_in_groups
+from insitu.cpu.products.grouping import multiply_in_groups, stored_type
 from insitu.cpu.products.pooling import pool_in_the_product
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.upsampling import convolve_by_phases
@@ -37,9 +38,8 @@ def prepare_products(module: Module, target: Target) -> None:
         if inst.opcode == "loop":
             return any(map(conversion_of, inst.operands)) or _has_awkward_weights(inst, target)
         if inst.opcode == "dot":
-            return _depth_parts(inst) > 1 or any(
-                conversion_of(x) or chosen_from(x) for x in inst.operands
-            )
+            has_source = any(conversion_of(x) or chosen_from(x) for x in inst.operands)
+            return has_source or _depth_parts(inst) > 1 or "algorithm" in inst.attrs
         return inst.opcode == "convolution"
 
     if any(is_affected(inst) for each in module.computations for inst in each.instructions):
@@ -49,6 +49,7 @@ def prepare_products(module: Module, target: Target) -> None:
             "convolution": [convolve_by_phases, _pad_first, in_groups, widen],
             "reduce-window": [pool_in_the_product],
             "dot": [
+                _round_as_asked,
                 one_matrix_at_a_time,
                 _sum_in_parts,
                 in_groups,
@@ -58,6 +59,18 @@ def prepare_products(module: Module, target: Target) -> None:
             ],
         }
         rewrite(module, merge_rules(movement.RULES, rules))
+
+
+def _round_as_asked(b: Rewriter, inst: Instruction) -> Instruction | None:
+    """Whether or not this CPU gains by it, so that all give the same."""
+    if inst.attrs.get("algorithm") != "dot_bf16_bf16_f32" or inst.shape.dtype is not F32:
+        return None
+    operands = (
+        x if stored_type(x) is BF16 else b.convert(b.convert(x, BF16), F32) for x in inst.operands
+    )
+    attrs = inst.attrs.copy()
+    del attrs["algorithm"]
+    return b.op("dot", *operands, shape=inst.shape, **attrs)
 
 
 def _is_exact_in_floats(dot: Instruction) -> bool:

@@ -217,6 +217,7 @@ def _tile_cycles(t: Tiling, height: int, width: int, target: Target) -> float:
     if t.is_streamed and height == 1:  # Memory sets the pace, and likes its rows read evenly.
         run = width * t.reader.unit.bytes
         step = across * (2 + (run > max(LINE, 2 * target.vector_bytes) or run < LINE))
+        step *= t.reader.terms
     step += 0.5 * (target.vector_bytes > 32)  # Loads of whole lines want a large tile to hide them.
     if t.row.a * t.dtype.bytes % PAGE_BYTES == 0 and height > MAX_TILE_ROWS - 2:
         step *= 1.1  # The rows fill one set of the cache, so b evicts them.

@@ -70,10 +70,12 @@ def dot_with_vectors(b: Rewriter, inst: Instruction) -> Instruction | None:
 def transposed_operand(b: Rewriter, inst: Instruction) -> Instruction | None:
     """A dot can name other axes instead. A transpose outside its loop would be a copy."""
     operands, sides = list(inst.operands), list(dot_sides(inst))
-    for number, x in enumerate(operands):
+    for number, given in enumerate(operands):
+        x = given.operands[0] if given.opcode == "convert" and b.has_one_use(given) else given
         order = x.attrs["dimensions"] if x.opcode == "transpose" else None
         if order and all(order[m] < order[n] for m, n in pairwise(sides[number].free)):
-            operands[number], sides[number] = x.operands[0], sides[number].moved(order.__getitem__)
+            operands[number] = b.convert(x.operands[0], given.shape.dtype)
+            sides[number] = sides[number].moved(order.__getitem__)
             return b.op("dot", *operands, shape=inst.shape, **dot_attributes(inst, *sides))
     return None
 
