@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # A program from the cache does not wait for these imports.
     from insitu.runtime.program import Backend, Program
 
 QUOTED_SHAPES_COLUMNS = 200
+_ONLY_NEW_OBJECTS = 20_000, 10**9, 10**9
 _STORED = ("commands", "ranks", "argument_shapes", "aliases")
 
 
@@ -100,9 +101,10 @@ def plan(module: Module, backend: Backend, observe: Observer | None = None) -> P
 
 @contextmanager
 def within_limits() -> Iterator[None]:
-    """Also holds off the garbage collector, which would scan the growing graph again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    """Also has the collector look only at new objects, and not at the growing graph each time."""
+    thresholds = gc.get_threshold()
+    if is_first := thresholds[0] and thresholds != _ONLY_NEW_OBJECTS:
+        gc.set_threshold(*_ONLY_NEW_OBJECTS)
     try:
         yield
     except RecursionError:
@@ -110,8 +112,8 @@ def within_limits() -> Iterator[None]:
     except MemoryError:
         raise Error("out of memory while compiling") from None
     finally:
-        if was_enabled:
-            gc.enable()
+        if is_first:
+            gc.set_threshold(*thresholds)
 
 
 class Executable:

@@ -73,6 +73,8 @@ class Visit(NamedTuple):
 
 def at(x: Expr, dims: Dims, index: Index) -> Expr:
     """An expression for any element of an array, at one index."""
+    if index is any_index(dims) or not x.variables:
+        return x
     pairs = zip(any_index(dims), index, strict=True)
     return substituted(x, {old: new for old, new in pairs if old != new and old.variables})
 

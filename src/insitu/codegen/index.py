@@ -15,7 +15,7 @@ from insitu.hlo.shape import PRED, S32, S64, U32, U64, Dims, DType, row_major_st
 RARELY = 16  # once in so many vectors
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # Never changed, but a frozen one is slow to make.
 class Variable:
     """A 64-bit value, or a vector of them, from 0 to `greatest`."""
 
@@ -29,7 +29,7 @@ class Variable:
 Terms = tuple[tuple[Variable, int], ...]  # in a fixed order, with coefficients that are not 0
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Affine:
     """constant + step * lane + the sum of coefficient * variable, for each of `lanes` lanes."""
 

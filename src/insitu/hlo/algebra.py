@@ -316,7 +316,14 @@ def any_index(dims: Dims, name: str = "axis") -> Index:
     return tuple(variable((name, axis), 0, size - 1) for axis, size in enumerate(dims))
 
 
+@lru_cache(maxsize=1024)
+def _any_place(dims: Dims) -> Expr:
+    return weighted(zip(any_index(dims), row_major_strides(dims), strict=True))
+
+
 def flattened(index: Sequence[Expr], dims: Dims) -> Expr:
+    if index is any_index(dims):
+        return _any_place(dims)
     return weighted(zip(index, row_major_strides(dims), strict=True))
 
 

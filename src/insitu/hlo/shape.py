@@ -135,7 +135,7 @@ class Shape:
         """How deeply its tuples nest."""
         return self.is_tuple + max((element.depth for element in self.elements), default=0)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
 

@@ -41,6 +41,7 @@ class Graph:
         self.unfused = stored
         self.stored = {x for x in stored if not is_view(x) and x.opcode != "get-tuple-element"}
         self.cuts, self._alike = cache(self._cuts), dict[Hashable, list[Cut]]()
+        self.reading, self.bytes_of = cache(self._reading), cache(bytes_of)
         self.is_expansion = cache(lambda inst: is_expansion(inst, MAX_REMADE))
 
     def _cuts(self, inst: Instruction) -> list[Cut]:
@@ -51,6 +52,9 @@ class Graph:
         if inst.opcode == "get-tuple-element" or key not in self._alike:
             self._alike[key] = cuts_of(inst)
         return [cut for cut in self._alike[key] if _can_make(inst, cut)]
+
+    def _reading(self, user: Instruction, inst: Instruction, axis: int) -> list[Cut]:
+        return [cut for cut in self.cuts(user) if (inst, axis) in operand_parts(user, cut)]
 
     def is_remade(self, inst: Instruction) -> bool:
         """Whether each reader can compute it anew, at no more cost than it has now."""
@@ -102,20 +106,24 @@ class Chain:
         """Whether each tile goes on scattering into one array."""
         return inst.opcode == "scatter" and self.members[inst].axis is None
 
-    def _cuts(self, inst: Instruction) -> Iterator[Cut]:
-        return (cut for cut in self.graph.cuts(inst) if cut.parts % self.parts == 0)
-
     def _making(self, inst: Instruction, axis: int | None) -> Cut | None:
-        return next((cut for cut in self._cuts(inst) if cut.axis == axis), None)
+        for cut in self.graph.cuts(inst):
+            if cut.axis == axis and cut.parts % self.parts == 0:
+                return cut
+        return None
 
     def _reading(self, user: Instruction, inst: Instruction, axis: int) -> Cut | None:
-        cuts = [cut for cut in self.graph.cuts(user) if (inst, axis) in operand_parts(user, cut)]
-        self.coarser.update(cut.parts for cut in cuts if self.parts % cut.parts == 0)
-        return next((cut for cut in cuts if cut.parts % self.parts == 0), None)
+        found = None
+        for cut in self.graph.reading(user, inst, axis):
+            if self.parts % cut.parts == 0:
+                self.coarser.add(cut.parts)
+            if found is None and cut.parts % self.parts == 0:
+                found = cut
+        return found
 
     def _is_passing(self, inst: Instruction) -> bool:
         is_fused = inst not in self.graph.unfused
-        return is_fused or inst.shape.is_tuple or bytes_of(inst) >= self.least
+        return is_fused or inst.shape.is_tuple or self.graph.bytes_of(inst) >= self.least
 
     def _spread(self, first: Cut) -> dict[Instruction, Cut]:
         wanted, seen = {self.seed: first}, set[Part]()
