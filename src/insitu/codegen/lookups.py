@@ -8,7 +8,7 @@ from insitu.codegen.index import Affine
 from insitu.codegen.values import Value, integer_like, power_above, power_below
 from insitu.hlo.shape import U32, U64, Shape
 
-MAX_REGISTERS = 8
+MAX_PERMUTATIONS = 8
 MIN_LANES_TO_WAIT = 16
 # By the 32-bit words in a register: the feature that has the permutation, and its name.
 _PERMUTATIONS = {8: ("avx2", "avx2.permd"), 16: ("avx512f", "avx512.permvar.si.512")}
@@ -42,14 +42,16 @@ class Table:
         if not self.fixed and at.lanes < MIN_LANES_TO_WAIT:
             return None
         width = widths[-1 if max(wanted, self.words) > widths[0] else 0]
-        registers, answers = -(-self.words // width), -(-wanted // width)
-        if not 0 < registers <= min(MAX_REGISTERS, lanes // (2 * answers)):
+        answers = -(-wanted // width)
+        step = 2 * width if width == 16 else width  # AVX-512 can take from two registers at once.
+        if not 0 < -(-self.words // step) <= min(MAX_PERMUTATIONS, lanes // (2 * answers)):
             return None
 
         def answer(places: Value) -> Value:
             found = None
-            for start in range(0, self.words, width):
-                here = _permute(self._register(start, width), places)
+            for start in range(0, self.words, step):
+                firsts = range(start, min(start + step, self.words), width)
+                here = _permute(places, *(self._register(n, width) for n in firsts))
                 found = here if found is None else (places >= start).select(here, found)
             assert found
             return found
@@ -87,10 +89,12 @@ class Table:
         return first.shuffle(picks, last if count > each else None)
 
 
-def _permute(words: Value, places: Value) -> Value:
+def _permute(places: Value, words: Value, more: Value | None = None) -> Value:
     f, lanes = words.f, words.lanes
     if lanes == 16:  # LLVM 22.1 takes the wrong words if it sees that the places repeat in pairs.
         places = f.pure(f'call {places.type} asm "", "=v,0"({places})', U32, lanes, places)
+    if more:
+        return f.call_pure("llvm.x86.avx512.vpermi2var.d.512", U32, lanes, words, places, more)
     return f.call_pure(f"llvm.x86.{_PERMUTATIONS[lanes][1]}", U32, lanes, words, places)
 
 
@@ -100,7 +104,7 @@ def permuted(window: Value, at: Affine) -> Value:
     feature, name = _PERMUTATIONS.get(at.lanes, ("", ""))
     if window.lanes > 2 and window.dtype.bytes == 4 and name and f.target.has(feature):
         words = window.bitcast(U32).shuffle([n % window.lanes for n in range(at.lanes)])
-        return _permute(words, places).bitcast(window.dtype)
+        return _permute(places, words).bitcast(window.dtype)
     found = window.shuffle([0] * at.lanes)
     for n in range(1, at.bounds[1] + 1):
         found = places.equals(n).select(window.shuffle([n] * at.lanes), found)

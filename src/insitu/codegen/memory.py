@@ -32,7 +32,7 @@ class Memory:
         f, dtype, size = self.pointer.f, self.shape.dtype, self.shape.size
         if dtype is PRED:  # Bytes go into a vector far more cheaply than the bits of a mask.
             return replace(self, shape=self.shape.with_dtype(U8)).load(at).differs(0)
-        if at.is_scattered and (found := Table(self.pointer, self.shape, self.fixed).look_up(at)):
+        if at.is_scattered and (found := self._from_table(at)):
             return found
         if at.is_scattered and (found := self._from_neighbours(at)):
             return found
@@ -64,6 +64,17 @@ class Memory:
         places = at.value(f) if inside else at.value(f).maximum(0).minimum(size - 1)
         pointers = (self.pointer.offset(places.lane(n), dtype) for n in range(at.lanes))
         return join_lanes([f.load(pointer, dtype, 1, self.fixed) for pointer in pointers])
+
+    def _from_table(self, at: Affine) -> Value | None:
+        """The lanes may lie in a few registers' worth of a larger array, as under `vmap`."""
+        varying = tuple(term for term in at.terms if term[0].value.lanes > 1)
+        near = Affine(0, varying, at.step, at.lanes)
+        (low, high), is_inside = near.bounds, 0 <= at.bounds[0] <= at.bounds[1] < self.shape.size
+        if not is_inside or high - low + 1 == self.shape.size:
+            return Table(self.pointer, self.shape, self.fixed).look_up(at)
+        first = Affine(at.constant + low, tuple(x for x in at.terms if x not in varying))
+        part = self.shape.with_dims([high - low + 1])
+        return Table(self.address(first), part, self.fixed).look_up(near + -low)
 
     def _from_neighbours(self, at: Affine) -> Value | None:
         """Lanes that are all close together, as in `repeat`, are one load and a permutation."""

@@ -21,6 +21,7 @@ from insitu.codegen.values import Value, power_below
 from insitu.cpu.lanes import GROUP_BYTES
 from insitu.cpu.launch import MIN_TASK_COST, Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
+from insitu.cpu.scatters import lists_of
 from insitu.cpu.sweeps import Sweeps
 from insitu.cpu.transposes import StagedTiles, Tiles
 from insitu.hlo import OPS, Computation, Kind, kind_of
@@ -102,7 +103,7 @@ def _for_many_threads(kernel: _Kernel) -> _Kernel:
 
 def _for_huge_arrays(nest: Nest, body: Computation, target: Target) -> Nest | None:
     """One that runs a few more instructions, but waits less for memory."""
-    if isinstance(nest, Rows):
+    if type(nest) is Rows:
         return Sweeps.instead_of(nest, body)
     if isinstance(nest, Tiles) and not body.root.shape.is_tuple:
         is_uncached = body.root.shape.bytes >= target.caches.last
@@ -123,6 +124,7 @@ def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
     if root.opcode == "scatter":
         is_window = real[-1] in windows_of(root).window_axes
         yield rows(real[-1], width * _unrolling(body) if is_window else 1)
+        yield from lists_of(root, width, width * min(4, vectors_in_flight(body.instructions)))
         return
     has_fold = any(kind_of(inst) is Kind.REDUCTION for inst in body.instructions)
     if row_reductions(root) or (has_fold and math.prod(dims) > 1):

@@ -82,7 +82,7 @@ class Rows(Nest):
         return all(axis in self.independent or self.dims[axis] == 1 for axis in axes)
 
     def emit_step(self, body: Body, at: list[Affine]) -> None:
-        self._emit(body, at[:-1], at[-1] * self.lanes + Affine.each_lane(self.lanes))
+        self.emit_vector(body, at[:-1], at[-1] * self.lanes + Affine.each_lane(self.lanes))
 
     @property
     def has_tail(self) -> bool:
@@ -93,10 +93,10 @@ class Rows(Nest):
         left = self.length % self.lanes
         while left:
             lanes = left if left < self.width else power_below(left)
-            self._emit(body, outer, Affine.each_lane(lanes) + (self.length - left))
+            self.emit_vector(body, outer, Affine.each_lane(lanes) + (self.length - left))
             left -= lanes
 
-    def _emit(self, body: Body, outer: list[Affine], vector: Affine) -> None:
+    def emit_vector(self, body: Body, outer: list[Affine], vector: Affine) -> None:
         if self.unrolled == 1:
             body.at(self.index(outer, vector))
             return
