@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
 
@@ -24,7 +24,7 @@ from insitu.cpu.nests import Body, Nest, Rows
 from insitu.cpu.scatters import lists_of
 from insitu.cpu.sweeps import Sweeps
 from insitu.cpu.transposes import StagedTiles, Tiles
-from insitu.hlo import OPS, Computation, Kind, kind_of
+from insitu.hlo import OPS, Computation, Instruction, Kind, kind_of
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import F32, PRED
@@ -35,7 +35,8 @@ MAX_REPEATED_INSTRUCTIONS = 600  # in all the copies of a body together
 MAX_COPIES = 9
 MIN_WINDOW_PART_BYTES = 2048  # With less, threads would fetch each other's cache lines.
 MAX_REFINED_GAIN, LINES_WORTH_DOUBLE = 3, 1000
-CHEAP_BODY, HUGE_BODY = 4, 300  # in additions
+CHEAP_BODY, MIN_CHAIN, HUGE_BODY, MIN_HOT_WORK = 4, 24, 300, 2_000_000  # in additions
+MAX_CHAINS_OF_ITS_OWN = 5
 Cuts = dict[int, list[int]]  # for some loops, the iterations at which a new copy of the body starts
 
 
@@ -79,7 +80,7 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
         with suppress(_TooCostly):
             kernels.append(_Kernel(arguments, nest, cuts, slack * least))
 
-    for nest in _row_nests(arguments.body, target):
+    for nest in _row_nests(arguments.site, target):
         consider(nest, {}, MAX_REFINED_GAIN)
     plain = sorted(kernels, key=lambda kernel: kernel.price)
     for kernel in plain:
@@ -111,7 +112,8 @@ def _for_huge_arrays(nest: Nest, body: Computation, target: Target) -> Nest | No
     return None
 
 
-def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
+def _row_nests(site: Site, target: Target) -> Iterator[Rows]:
+    body = site.instruction.called[0]
     root, width = body.root, _width(body, target)
     dims, independent = iteration_dims(root), independent_axes(root)
     real = [axis for axis, size in enumerate(dims) if size != 1] or [0]
@@ -131,13 +133,17 @@ def _row_nests(body: Computation, target: Target) -> Iterator[Rows]:
         yield rows(real[-1], 1)
     if row_reductions(root):
         return
+    chains = 1 if has_fold else _chains_in_flight(site, math.prod(dims))
     for first in real[:1] if _is_flat(body) else reversed(real):
         length = math.prod(dims[first:])
         count = vectors_in_flight(body.instructions) if has_fold else _unrolling(body)
         while count > 1 and length % (width * count) and not has_fold:
             count //= 2
         registers = -(-length // width)
-        if has_fold and registers <= count and registers.bit_count() == 1:
+        if chains > count and registers >= 2 * chains:
+            nest = rows(first, width * chains)
+            yield replace(nest, overlaps=nest.has_tail and _may_overlap(site))
+        elif has_fold and registers <= count and registers.bit_count() == 1:
             yield Rows(dims, first, len(dims), length, width, independent)  # One fold, not two.
         else:
             yield rows(first, width * count)
@@ -173,6 +179,27 @@ def _unrolling(body: Computation) -> int:
     work = sum(OPS[x.opcode].cost for x in body.instructions if kind_of(x) is Kind.ELEMENTWISE)
     wanted = 4 if work <= CHEAP_BODY else 2 if work < HUGE_BODY else 1
     return min(wanted, vectors_in_flight(body.instructions))
+
+
+def _chains_in_flight(site: Site, size: int) -> int:
+    """A long chain, as for random numbers, fills the core's queues before the next can start."""
+    body, depths, work = site.instruction.called[0], dict[Instruction, int](), 0
+    for inst in body.instructions:
+        if inst.opcode in ("pad", "concatenate"):
+            return 1
+        cost = OPS[inst.opcode].cost * (kind_of(inst) is Kind.ELEMENTWISE)
+        depths[inst], work = (
+            max(map(depths.__getitem__, inst.operands), default=0) + cost,
+            work + cost,
+        )
+    is_hot = site.f.unit.tuned_loop is not None or size * work >= MIN_HOT_WORK
+    is_chain = depths[body.root] >= max(MIN_CHAIN, work / MAX_CHAINS_OF_ITS_OWN)
+    return site.f.target.vector_registers // 8 if is_hot and is_chain else 1
+
+
+def _may_overlap(site: Site) -> bool:
+    """Whether an element may be computed twice."""
+    return not any(result in site.operands for result in site.results)
 
 
 def _price(f: Function) -> float:
@@ -257,7 +284,7 @@ class _Kernel:
         if any(kind_of(x) is Kind.REDUCTION or x.opcode == "scatter" for x in body.instructions):
             return False
         sides = nest.dims[down], nest.length
-        may_overlap = not any(result in site.operands for result in site.results)
+        may_overlap = _may_overlap(site)
         fits = all(side >= width and (may_overlap or side % width == 0) for side in sides)
         return fits and width * len(body.instructions) <= MAX_REPEATED_INSTRUCTIONS
 

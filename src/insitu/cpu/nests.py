@@ -64,6 +64,7 @@ class Rows(Nest):
     lanes: int
     width: int  # of one register
     independent: Dims
+    overlaps: bool = False  # In place of a tail, the last vector goes over some elements again.
 
     @cached_property
     def length(self) -> int:
@@ -75,18 +76,21 @@ class Rows(Nest):
 
     @property
     def extents(self) -> Dims:
-        return *self.dims[: self.first], self.length // self.lanes
+        return *self.dims[: self.first], self.length // self.lanes + self.overlaps
 
     def can_share(self, level: int) -> bool:
         axes = [level] if level < self.first else range(self.first, len(self.dims))
         return all(axis in self.independent or self.dims[axis] == 1 for axis in axes)
 
     def emit_step(self, body: Body, at: list[Affine]) -> None:
-        self.emit_vector(body, at[:-1], at[-1] * self.lanes + Affine.each_lane(self.lanes))
+        start = at[-1] * self.lanes
+        if self.overlaps:
+            start = start.clamped(body.e.f, self.length - self.lanes + 1)
+        self.emit_vector(body, at[:-1], start + Affine.each_lane(self.lanes))
 
     @property
     def has_tail(self) -> bool:
-        return self.length % self.lanes > 0
+        return self.length % self.lanes > 0 and not self.overlaps
 
     def emit_tail(self, body: Body, outer: list[Affine]) -> None:
         """LLVM takes a vector of several registers apart unless their number is a power of two."""

@@ -43,9 +43,7 @@ class Lists(Rows):
         with f.loop(0, lanes // step) as each:
             for lane in (each.index * step + n for n in range(step)):
                 pointers = [f.load(x.offset(lane, POINTER), POINTER) for x in targets]
-                given = map(
-                    f.load, map(Value.offset, updates, [lane] * len(dtypes), dtypes), dtypes
-                )
+                given = (f.load(x.offset(lane, t), t) for x, t in zip(updates, dtypes, strict=True))
                 values = [*map(f.load, pointers, dtypes), *given]
                 new = apply_scalar_code(body.root.attrs["to_apply"], values)
                 for pointer, value in zip(pointers, new, strict=True):
@@ -55,7 +53,7 @@ class Lists(Rows):
 
 
 def _drops_by_mask(scatter: Instruction) -> bool:
-    """As `where(wanted, index, size)` does. A branch for each update would often be mispredicted."""
+    """As `where(wanted, index, size)` does. A branch for each would often be mispredicted."""
     made = reachable([scatter_operands(scatter)[1]])
     return any(x.opcode == "select" and any(map(is_uniform, x.operands[1:])) for x in made)
 

@@ -24,7 +24,7 @@ TOTALS_BYTES = 8 * 1024  # on the stack
 MIN_ROW_BYTES, MIN_ROWS, MIN_ARRAY_BYTES = 1024, 24, 2 * 1024 * 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sweeps(Rows):
     """A step is a strip of columns, whose totals wait on the stack between sweeps."""
 
