@@ -45,6 +45,16 @@ PROGRAMS = {
     "sum from a start": (lambda x: lax.reduce(x, x.dtype.type(5), lax.add, (1,)), (11, 53)),
     "gathered rows": (lambda x: x[x[:, 0].astype(int) * 7], (20, 19)),
     "scattered rows": (lambda x: x.at[x[:, 0].astype(int) * 7].add(x), (20, 19)),
+    "gathered within rows": (lambda x: jnp.take_along_axis(x, x.astype(int) % 5, 1), (37, 5)),
+    "gathered from long rows": (lambda x: jnp.take_along_axis(x, x.astype(int) * 9, 1), (6, 81)),
+    "scattered by a mask": (
+        lambda x: x.at[jnp.where(x > 0, jnp.arange(203) // 3, 203)].add(x, mode="drop"),
+        (203,),
+    ),
+    "last of repeated places": (
+        lambda x: x.at[jnp.where(x > 0, jnp.arange(203) % 3, 203)].set(x, mode="drop"),
+        (203,),
+    ),
 }
 
 
@@ -209,3 +219,29 @@ def test_a_short_outer_axis_does_not_limit_the_threads():
     np.testing.assert_array_equal(*results)
     text = Recording(plan_of(hlo, CpuBackend(target)), Unit(target)).unit.text()
     assert max(map(int, re.findall(rf"call void @{RUN_TASKS}\(.*?, i64 (\d+),", text))) >= 64
+
+
+@pytest.mark.parametrize("size", [30_001, 32_768])
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_a_long_chain_at_a_length_that_its_vectors_do_not_divide(size, donated):
+    def scramble(x):
+        for shift in range(3, 30):
+            x = (x ^ x >> shift) * 77 + 1
+        return x
+
+    x = np.arange(size, dtype=np.uint32)
+    np.testing.assert_array_equal(insitu.jit(scramble, donate_argnums=donated)(x + 0), scramble(x))
+
+
+def test_independent_kernels_of_a_step_run_at_once():
+    def fn(places, x):
+        def step(_, totals):
+            return tuple(total.at[at].add(x) for total, at in zip(totals, places, strict=True))
+
+        return lax.fori_loop(0, 30, step, (jnp.zeros(100),) * 3)
+
+    arguments = tuple(whole_numbers((3, 9000), "int32") * 20), whole_numbers(9000, "float32")
+    two = CpuBackend(replace(native.host_target(), threads=2))
+    assert_matches_interpreter(hlo_of(fn, *arguments), *arguments[0], arguments[1], backend=two)
+    Recording(plan_of(hlo_of(fn, *arguments)), unit := Unit(two.target))
+    assert RUN_TASKS in unit.text()

@@ -501,3 +501,18 @@ def test_a_matrix_that_is_made_for_one_vector_is_not_stored(subscripts):
 
     x = normal(*({"b": 2, "m": 200, "k": 100}[axis] for axis in subscripts[:3]))
     assert assert_matches_jax(fn, x, normal(2, 100)).report.temp_bytes < x.nbytes / 10
+
+
+def test_the_bf16_algorithm_rounds_the_operands():
+    x, y = normal(40, 64), normal(64, 50)
+    got = insitu.jit(partial(jnp.dot, precision="BF16_BF16_F32"))(x, y)
+    x, y = (z.astype(jnp.bfloat16).astype(float) for z in (x, y))
+    np.testing.assert_allclose(got, x @ y, atol=1e-4)
+
+
+def test_a_loop_does_not_transpose_narrow_weights():
+    def fn(xs, table):
+        return lax.map(lambda x: x @ table.T, xs)
+
+    arguments = normal(3, 256, dtype=jnp.bfloat16), normal(4096, 256, dtype=jnp.bfloat16)
+    assert insitu.explain(fn, *arguments).temp_bytes < arguments[1].nbytes / 8

@@ -86,6 +86,7 @@ class Function:
         self.attributes = "nounwind"
         self.contracts = True  # whether a product and a sum may be rounded once
         self.cost = 0.0  # an estimate of the vector instructions that one call runs
+        self.unshared_cost = 0.0  # of the kernels that it calls, or infinite if threads share one
         self.hints = Hints()
         self.stack_bytes = self.callee_stack_bytes = 0
         self.helpers: list[str] = []  # that it calls

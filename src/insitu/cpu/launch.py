@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -83,7 +84,9 @@ class Draft:
         if tasks < 2:
             everything = (0, self.units, 0) if self.units > 1 else ()
             caller.call(name, *arguments, *map(caller.index, everything))
+            caller.unshared_cost += self.f.cost
             return
+        caller.unshared_cost = math.inf
         tasks -= tasks % threads if tasks > threads else 0
         unit, count = caller.unit, caller.index(tasks)
         unit.worker_stack_bytes = max(unit.worker_stack_bytes, unit.stack_depths[name])

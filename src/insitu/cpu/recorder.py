@@ -6,6 +6,7 @@ of what stopped it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
@@ -22,6 +23,7 @@ from insitu.cpu import bulk
 from insitu.cpu.callouts import emit_callout, emit_rng_state
 from insitu.cpu.collectives import NETWORK, Calls
 from insitu.cpu.commands import ENTRY, EXTERNALS, External
+from insitu.cpu.concurrency import Chain, can_change_thread, has_work_to_overlap, stages
 from insitu.cpu.effort import Effort
 from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch, on_one_thread
 from insitu.cpu.loops import emit_loop_kernel
@@ -146,6 +148,10 @@ class _Recorder:
 
     def sequence(self, thunks: list[t.Thunk]) -> None:
         if len(thunks) <= MAX_THUNKS_PER_FUNCTION:
+            # Only a loop can find out whether it gains by that, and timings would race.
+            is_tuned = self.f.unit.tuned_loop and not self.recording.timings
+            if is_tuned and self.f.target.threads > 1 and has_work_to_overlap(thunks):
+                return self.overlapped(thunks)
             for thunk in thunks:
                 self.record_timed(thunk)
             return
@@ -153,6 +159,31 @@ class _Recorder:
             part = self.nested()
             part.sequence(thunks[start : start + MAX_THUNKS_PER_FUNCTION])
             self.call(part)
+
+    def overlapped(self, thunks: list[t.Thunk]) -> None:
+        names, costs = {}, dict.fromkeys(thunks, math.inf)
+        for thunk in filter(can_change_thread, thunks):
+            part = self.nested()
+            part.record(thunk)
+            names[thunk], costs[thunk] = part.define(), part.f.unshared_cost
+
+        def kernel(chains: list[Chain], share: Share) -> None:
+            def run(chain: Chain) -> None:
+                for thunk in chain:
+                    share.f.call(names[thunk], *share.arguments)
+
+            with share.f.loop(share.begin, share.end) as each:
+                share.f.switch(each.index, [partial(run, chain) for chain in chains])
+            share.f.cost = share.units * MIN_TASK_COST
+
+        for chains in stages(costs):
+            self.f.unit.is_quick = self.is_quick = False
+            if len(chains) > 1:
+                launch(self.f, self.pointers, len(chains), partial(kernel, chains))
+            elif (thunk := chains[0][0]) in names:
+                self.f.call(names[thunk], *self.pointers)
+            else:
+                self.record(thunk)
 
     def record_timed(self, thunk: t.Thunk) -> None:
         timings = self.recording.timings

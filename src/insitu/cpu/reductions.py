@@ -6,12 +6,15 @@ The blocks follow from the shape alone, so the result does not depend on the num
 from __future__ import annotations
 
 import math
+from itertools import islice
 
+from insitu.analysis.access import keeps_position
 from insitu.codegen.combiner import Combiner
-from insitu.hlo import Instruction, Module
+from insitu.hlo import OPS, Instruction, Kind, Module, kind_of
 from insitu.passes.rewrite import Rewriter, rewrite
 
-MIN_BLOCK_ELEMENTS = 4096
+MIN_BLOCK_ELEMENTS, MIN_COSTLY_ELEMENTS = 4096, 1024
+CHEAP_TERM, MAX_SEEN = 16, 60  # in additions, and in instructions
 MIN_BLOCK_TERMS = 32  # for each result, so that the partial results are few beside the input
 MIN_BLOCKS, MAX_BLOCKS = 4, 64
 
@@ -27,12 +30,24 @@ def _block_count(inst: Instruction) -> int | None:
     if inst.opcode != "reduce" or inst.shape.is_tuple or 0 not in inst.attrs["dimensions"]:
         return None
     (x, _), first = inst.operands, inst.operands[0].shape.dims[0]
-    limits = x.shape.size // MIN_BLOCK_ELEMENTS, x.shape.size // inst.shape.size // MIN_BLOCK_TERMS
+    if x.shape.size < MIN_BLOCKS * MIN_COSTLY_ELEMENTS:
+        return None
+    each = max(MIN_BLOCK_ELEMENTS * CHEAP_TERM // _cost_of_term(x), MIN_COSTLY_ELEMENTS)
+    limits = x.shape.size // each, x.shape.size // inst.shape.size // MIN_BLOCK_TERMS
     most = min(*limits, first, MAX_BLOCKS)
     if most < MIN_BLOCKS or Combiner.of(inst.attrs["to_apply"]).identity is None:
         return None
     even = [count for count in range(MIN_BLOCKS, most + 1) if first % count == 0]
     return max(even, key=lambda count: (math.gcd(count, 8), count), default=most)
+
+
+def _cost_of_term(x: Instruction) -> int:
+    """With the nearest elementwise work that makes it, as for a log density."""
+    found = [x]
+    for inst in islice(found, MAX_SEEN):
+        found += {y: None for y in inst.operands if y not in found and keeps_position(inst)}
+    costs = (OPS[y.opcode].cost for y in found if kind_of(y) is Kind.ELEMENTWISE)
+    return max(sum(costs), CHEAP_TERM)
 
 
 def reduce_in_blocks(b: Rewriter, inst: Instruction) -> Instruction | None:
