@@ -516,3 +516,17 @@ def test_a_loop_does_not_transpose_narrow_weights():
 
     arguments = normal(3, 256, dtype=jnp.bfloat16), normal(4096, 256, dtype=jnp.bfloat16)
     assert insitu.explain(fn, *arguments).temp_bytes < arguments[1].nbytes / 8
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_product_stores_inside_its_padding(dtype, turned):
+    def fn(x, w, bias, filler):
+        y = (x @ w).swapaxes(1, 2) if turned else x @ w
+        return lax.pad(jnp.maximum(y + bias, 0), filler, [(0, 1, 0), (2, 3, 0), (0, 0, 0)])
+
+    dims = [(3, 37, 20), (20, 37), (37,), ()]
+    arguments = [(narrow_values(each, "bfloat16") // 16).astype(dtype) for each in dims]
+    assert_matches_interpreter(hlo_of(fn, *arguments), *arguments, tolerance=0)
+    entry = plan_of(hlo_of(fn, *arguments)).module.entry
+    assert entry.root.operands[0].attrs["kind"] == "kOutput"

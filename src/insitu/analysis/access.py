@@ -103,6 +103,13 @@ def reads_in_step(body: Computation, number: int) -> bool:
     return True
 
 
+def is_frame(inst: Instruction) -> bool:
+    """Whether it is a `pad` that only puts a border around whole rows."""
+    if inst.opcode != "pad" or not inst.shape.rank or any(inst.attrs["padding"][-1]):
+        return False
+    return all(p.low >= 0 and p.high >= 0 and not p.interior for p in inst.attrs["padding"])
+
+
 def can_share_buffer(inst: Instruction, number: int, result: int | None = None) -> bool:
     """Whether a kernel may write a new array over an operand: the given result, or else some one.
 

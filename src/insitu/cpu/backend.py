@@ -48,7 +48,10 @@ class CpuBackend:
         self.target, self.timed = target or native.host_target(), timed
         self.threads = self.target.threads
         self.fusion_limits = FusionLimits(
-            self.target.caches.second, several_results=True, results_beside_reductions=True
+            self.target.caches.second,
+            padded_products=True,
+            several_results=True,
+            results_beside_reductions=True,
         )
 
     @property

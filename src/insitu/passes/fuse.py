@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from insitu.analysis.access import (
     elements_read_elsewhere,
+    is_frame,
     is_index_grid,
     is_uniform,
     keeps_position,
@@ -47,6 +48,7 @@ class FusionLimits:
     tile_bytes: int = Caches.second  # of the arrays that a tile works in, if it can be that small
     product_operands: bool = True  # strided views of a dot's operands
     product_epilogues: bool = True
+    padded_products: bool = False  # stored straight into the inside of a `pad`
     several_results: bool = False
     results_beside_reductions: bool = False  # stored while the same loop reduces their rows
 
@@ -274,7 +276,9 @@ class _Fuser:
             accesses = (
                 kernel.accesses.get(user, {_IN_STEP}) if self.ends_product(user) else accesses
             )
-        if kernel.hero or accesses != {_IN_STEP} or kernel.root.opcode == "scatter":
+        is_framed = self.limits.padded_products and is_frame(kernel.root)
+        in_step = _Access(kernel.root) if is_framed and inst.opcode in PRODUCTS else _IN_STEP
+        if kernel.hero or accesses != {in_step} or kernel.root.opcode == "scatter":
             return False
         if inst.opcode not in PRODUCTS:
             return True

@@ -13,7 +13,16 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.movement import clamped
 from insitu.codegen.target import Target
 from insitu.codegen.values import POINTER, Value
-from insitu.cpu.launch import MIN_TASK_COST, TASKS_PER_THREAD, Draft, Routine, Share, Site, draft
+from insitu.cpu.launch import (
+    MIN_TASK_COST,
+    TASKS_PER_THREAD,
+    Draft,
+    Routine,
+    Share,
+    Site,
+    draft,
+    launch,
+)
 from insitu.cpu.loops import FusionArguments, emit_loop_kernel
 from insitu.cpu.products.blocking import Blocking, Result, choose_blocking, pieces
 from insitu.cpu.products.contraction import contraction_of
@@ -71,6 +80,8 @@ def _addend(fusion: Instruction, hero: Instruction) -> int | None:
 def _result(fusion: Instruction, hero: Instruction) -> Result:
     """It is free if it has room for the sums, and is not an operand that is still needed."""
     is_shared = any(can_share_buffer(fusion, n) for n in range(len(fusion.operands)))
+    if fusion.called[0].root.opcode == "pad":
+        return Result.TAKEN
     if fusion.shape.dtype is hero.shape.dtype and not is_shared:
         return Result.FREE
     return Result.TAKEN if _addend(fusion, hero) is None else Result.ADDEND
@@ -94,6 +105,8 @@ def _emit(site: Site) -> None:
     first, product, kernel = known[key]
     for base, offset in product.staged.items():
         _stage(replace(site, instruction=first), base, offset)
+    if arguments.body.root.opcode == "pad":
+        _fill_border(arguments)
     kernel.launch(site.f, pointers, math.prod(product.blocking.unit_dims))
 
 
@@ -106,6 +119,24 @@ def _draft(product: _Product, arguments: FusionArguments, pointers: list[Value])
         share.f.cost = tasks * MIN_TASK_COST
 
     return draft(unit, pointers, math.prod(product.blocking.unit_dims), kernel, threads > 1)
+
+
+def _fill_border(arguments: FusionArguments) -> None:
+    pad = arguments.body.root
+    dims = pad.shape.dims
+
+    def kernel(share: Share) -> None:
+        f, (e, (result,)) = share.f, arguments.bind(share)
+        filler, lanes = e.scalar(pad.operands[1]), f.target.lanes(pad.shape.dtype)
+        for axis, p in enumerate(pad.attrs["padding"]):
+            outer, inner = math.prod(dims[:axis]), math.prod(dims[axis + 1 :])
+            for first, count in ((0, p.low), (dims[axis] - p.high, p.high)):
+                if step := math.gcd(count * inner, lanes) * bool(count):
+                    with f.loop(0, outer) as m, f.loop(0, count * inner // step) as n:
+                        at = (m.index * dims[axis] + first) * inner + n.index * step
+                        f.store(result.pointer.offset(at, pad.shape.dtype), filler.spread(step))
+
+    launch(arguments.site.f, arguments.pointers, 1, kernel)
 
 
 def _stage(site: Site, base: Instruction, offset: int) -> None:
@@ -127,7 +158,11 @@ def _emit_units(product: _Product, arguments: FusionArguments, share: Share) -> 
 
     def epilogue(at: Affine, sums: Value) -> None:
         e.provide(product.hero, Index(product.hero.shape.dims, at), sums)
-        emit_at(e, root, Index(iteration_dims(root), at), results)
+        if root.opcode != "pad":
+            return emit_at(e, root, Index(iteration_dims(root), at), results)
+        index = Index(root.operands[0].shape.dims, at)
+        axes = (x + p.low for x, p in zip(index.axes(f), root.attrs["padding"], strict=True))
+        results[0].store(Index.at(root.shape.dims, axes).linear, e.at(root.operands[0], index))
 
     mine = scratch.offset(
         share.slot(blocking.threads) * sum(blocking.scratch_parts), blocking.tiling.dtype

@@ -12,7 +12,7 @@ from insitu.analysis.sort_keys import Key
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine
 from insitu.codegen.lookups import permuted
-from insitu.codegen.values import Value, join_lanes
+from insitu.codegen.values import Value, intrinsic_suffix, join_lanes
 from insitu.cpu.sorting.keys import integer_key, key_of, key_type
 from insitu.cpu.sorting.network import sort_vectors
 from insitu.cpu.sorting.rows import Row, choose, fold_range, in_vectors, lane_bits, on_stack
@@ -20,7 +20,7 @@ from insitu.hlo import DType
 from insitu.hlo.shape import PRED, S32, S64, U32
 
 LEAF_VECTORS = 32  # that go to the network
-MAX_WORDS = 8  # of 32 bits in a vector that is partitioned, so that a table can hold its orders
+MAX_WORDS = 8  # of 32 bits in a vector whose orders a table can hold, without AVX-512
 VECTORS_PER_READ = 4  # Which end to read is a branch that cannot be predicted.
 Ranks = tuple[int, int]  # the first that is wanted, and the one after the last
 
@@ -135,11 +135,12 @@ class _Partition:
 
     def __init__(self, f: Function, row: Row) -> None:
         self.f, self.row, (dtype,) = f, row, row.dtypes
-        self.words = min(f.target.lanes(S32), MAX_WORDS)
+        self.compresses = f.target.lanes(S32) == 16 and f.target.has("avx512f")
+        self.words = 16 if self.compresses else min(f.target.lanes(S32), MAX_WORDS)
         self.lanes = self.words * S32.bytes // dtype.bytes
         self.block = VECTORS_PER_READ * self.lanes
         self.aside = on_stack(f, [dtype], 3 * self.block)
-        orders = _orders(self.lanes, dtype.bytes // S32.bytes)
+        orders = [] if self.compresses else _orders(self.lanes, dtype.bytes // S32.bytes)
         self.orders = on_stack(f, [U32], len(orders))
         for at in range(0, len(orders), self.words):
             self.orders.store(
@@ -173,6 +174,8 @@ class _Partition:
     def place(self, x: Value, pivot: Value, ends: Values) -> list[Value]:
         f, (left, right), is_less = self.f, ends, x < pivot
         count = is_less.resize(S64)
+        if x.lanes > 1 and self.compresses:
+            return self.place_compressed(x, is_less, left, right)
         if x.lanes > 1:
             mask = lane_bits(is_less).bitcast(S64)
             shifts = (Affine.each_lane(self.words) * 4).value(f, U32)
@@ -182,3 +185,16 @@ class _Partition:
         self.row.store(left, [x])
         self.row.store(right - x.lanes, [x])
         return [left + count, right + count - x.lanes]
+
+    def place_compressed(self, x: Value, is_less: Value, left: Value, right: Value) -> list[Value]:
+        f, suffix = self.f, intrinsic_suffix(x.dtype, x.lanes)
+        less, others = (
+            f.call_pure(f"llvm.x86.avx512.mask.compress.{suffix}", x.dtype, x.lanes, x, x, mask)
+            for mask in (is_less, ~is_less)
+        )
+        count = lane_bits(is_less).bitcast(S64).intrinsic("ctpop")
+        right += count - x.lanes
+        wanted = Affine.each_lane(x.lanes).value(f, x.dtype) < (x.lanes - count).resize(x.dtype)
+        self.row.store(left, [less])
+        f.call(f"llvm.masked.store.{suffix}.p0", others, *self.row.moved(right).pointers, wanted)
+        return [left + count, right]

@@ -71,7 +71,7 @@ def transposed_operand(b: Rewriter, inst: Instruction) -> Instruction | None:
     """A dot can name other axes instead. A transpose outside its loop would be a copy."""
     operands, sides = list(inst.operands), list(dot_sides(inst))
     for number, given in enumerate(operands):
-        x = given.operands[0] if given.opcode == "convert" and b.has_one_use(given) else given
+        x = given.operands[0] if given.opcode == "convert" else given
         order = x.attrs["dimensions"] if x.opcode == "transpose" else None
         if order and all(order[m] < order[n] for m, n in pairwise(sides[number].free)):
             operands[number] = b.convert(x.operands[0], given.shape.dtype)
