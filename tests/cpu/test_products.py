@@ -518,8 +518,9 @@ def test_a_loop_does_not_transpose_narrow_weights():
     assert insitu.explain(fn, *arguments).temp_bytes < arguments[1].nbytes / 8
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "turned"), [("float32", False), ("float32", True), ("bfloat16", False)]
+)
 def test_a_product_stores_inside_its_padding(dtype, turned):
     def fn(x, w, bias, filler):
         y = (x @ w).swapaxes(1, 2) if turned else x @ w

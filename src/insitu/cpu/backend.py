@@ -16,6 +16,7 @@ from insitu.cpu.collectives import NETWORK, Calls, request_bytes
 from insitu.cpu.commands import CpuCommandBuffer, Image
 from insitu.cpu.fft import lower_transforms
 from insitu.cpu.linalg import lay_out_calls
+from insitu.cpu.pairs import transpose_summed_points
 from insitu.cpu.parts import PartedUnit
 from insitu.cpu.recorder import Recording, routine_for
 from insitu.cpu.reductions import split_reductions
@@ -72,6 +73,7 @@ class CpuBackend:
             required(lay_out_calls),
             required(split_reductions),  # A long sum has to be blocked.
             required(products.prepare_products, self.target),
+            optional(transpose_summed_points),  # After the rules that would fold the transposes.
             optional(prune_sorts),
             optional(run_routines_on_slices),
             optional(keep_small_callouts_in_registers),
