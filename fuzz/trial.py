@@ -17,7 +17,18 @@ from fuzz.programs import random_program
 from fuzz.spellings import is_spelling, spelling_arguments, spelling_program
 from insitu.analysis import remaking
 from insitu.analysis.loops import has_bodies
-from insitu.cpu import concurrency, effort, launch, loops, recorder, scatters, sweeps, transposes
+from insitu.cpu import (
+    concurrency,
+    effort,
+    launch,
+    loops,
+    pairs,
+    recorder,
+    row_groups,
+    scatters,
+    sweeps,
+    transposes,
+)
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -35,6 +46,8 @@ LOW_THRESHOLDS = {
     launch: {"MIN_TASK_COST": 20},
     loops: {"MIN_WINDOW_PART_BYTES": 1, "MIN_CHAIN": 1, "MIN_HOT_WORK": 0},
     concurrency: {"MIN_BYTES": 0, "MIN_SAVED": 0},
+    row_groups: {"TERMS": range(2, 257)},
+    pairs: {"MIN_REPEATS": 1},
     scatters: {"DELAY": 0.1},
     sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
     transposes: {"STAGED_RUN_BYTES": (64, 32)},

@@ -45,6 +45,8 @@ PROGRAMS = {
     "sum from a start": (lambda x: lax.reduce(x, x.dtype.type(5), lax.add, (1,)), (11, 53)),
     "gathered rows": (lambda x: x[x[:, 0].astype(int) * 7], (20, 19)),
     "scattered rows": (lambda x: x.at[x[:, 0].astype(int) * 7].add(x), (20, 19)),
+    "groups of rows": (lambda x: (x.argmin(1), (x - x.max(1, keepdims=True)).sum(1)), (37, 13)),
+    "groups of longer rows": (lambda x: lax.reduce(x, x.dtype.type(5), lax.add, (2,)), (3, 7, 83)),
     "distances": (lambda x: ((x[:, None] - x[None, :21]) ** 2).sum(-1), (30, 11)),
     "distances in a batch": (lambda x: abs(x[:, :, None] - x[:, None]).max(-1), (2, 19, 13)),
     "gathered within rows": (lambda x: jnp.take_along_axis(x, x.astype(int) % 5, 1), (37, 5)),

@@ -53,6 +53,16 @@ def fold(
         initial = None
     if not wide or width == 1 or lanes > 1 or not extents:
         return _nest(f, combiner, extents, term, lanes, initial)
+    parts = (
+        combiner.across_lanes(*part) for part in fold_vectors(f, combiner, extents, term, width)
+    )
+    return combiner.in_pairs([*filter(None, [initial]), *parts])
+
+
+def fold_vectors(
+    f: Function, combiner: Combiner, extents: Dims, term: Term, width: int
+) -> list[tuple[Values, int]]:
+    """The totals of the last axis's whole vectors, and of its tail, each with its lanes."""
     *outer, length = extents
 
     def vectors(first: int, step: int, start: Values | None = None) -> Values:
@@ -61,16 +71,13 @@ def fold(
 
         return _nest(f, combiner, (*outer, (length - first) // step), vector, step, start)
 
-    parts, whole, several = [initial] if initial else [], None, width * combiner.accumulators
+    whole, several, left = None, width * combiner.accumulators, length % width
     if length >= several:
         whole = combiner.across_lanes(vectors(0, several), several, width)
     if length % several >= width:
         whole = vectors(length - length % several, width, whole)
-    if whole:
-        parts.append(combiner.across_lanes(whole, width))
-    if left := length % width:
-        parts.append(combiner.across_lanes(vectors(length - left, left), left))
-    return combiner.in_pairs(parts)
+    parts = [(whole, width)] if whole else []
+    return [*parts, (vectors(length - left, left), left)] if left else parts
 
 
 def _nest(

@@ -75,11 +75,11 @@ def emit_at(e: Elements, root: Instruction, index: Index, results: Sequence[Memo
     else:
         outputs = dict(zip(outputs_of(root), results, strict=True))
         if reductions := row_reductions(root):
-            outputs = _reduce_row(e, reductions, index, outputs)
-        _store(e, outputs, index)
+            outputs = reduce_row(e, reductions, index, outputs)
+        store_outputs(e, outputs, index)
 
 
-def _store(e: Elements, outputs: Outputs, index: Index) -> None:
+def store_outputs(e: Elements, outputs: Outputs, index: Index) -> None:
     """Every load comes first, because a result may lie over an operand."""
     stores = []
     for output, result in outputs.items():
@@ -94,7 +94,7 @@ def _store(e: Elements, outputs: Outputs, index: Index) -> None:
         result.store(at, value)
 
 
-def _reduce_row(
+def reduce_row(
     e: Elements, reductions: list[Instruction], index: Index, outputs: Outputs
 ) -> Outputs:
     """Store the row's part of the outputs that are as long as it. Returns the others."""
@@ -106,7 +106,7 @@ def _reduce_row(
 
     def term(place: Index) -> list[Value]:
         values = [e.at(x, place.reshaped(x.shape.dims)) for x in inputs]
-        _store(e, along, place)
+        store_outputs(e, along, place)
         return values
 
     axes, row = tuple(range(first, len(dims))), index.reshaped(dims[:first])

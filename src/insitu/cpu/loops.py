@@ -21,6 +21,7 @@ from insitu.codegen.values import Value, power_below
 from insitu.cpu.lanes import GROUP_BYTES
 from insitu.cpu.launch import MIN_TASK_COST, Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
+from insitu.cpu.row_groups import RowGroups, short_row_folds
 from insitu.cpu.scatters import lists_of
 from insitu.cpu.sweeps import Sweeps
 from insitu.cpu.transposes import StagedTiles, Tiles
@@ -30,6 +31,7 @@ from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import F32, PRED
 
 ENOUGH_UNITS = 8
+MIN_GROUP = 4  # of rows that are reduced together
 MAX_UNROLLED_COLUMNS = 16
 MAX_REPEATED_INSTRUCTIONS = 600  # in all the copies of a body together
 MAX_COPIES = 9
@@ -129,7 +131,14 @@ def _row_nests(site: Site, target: Target) -> Iterator[Rows]:
         yield from lists_of(root, width, width * min(4, vectors_in_flight(body.instructions)))
         return
     has_fold = any(kind_of(inst) is Kind.REDUCTION for inst in body.instructions)
-    if row_reductions(root) or (has_fold and math.prod(dims) > 1):
+    folds = short_row_folds(body)
+    if folds and MIN_GROUP <= width <= min(math.prod(dims), target.lanes(F32)):
+        first = real[-1] if dims[real[-1]] % width == 0 else 0
+        overlaps = math.prod(dims[first:]) % width > 0 and _may_overlap(site)
+        yield RowGroups(
+            dims, first, len(dims), width, width, independent, overlaps, folds=(*folds,)
+        )
+    elif row_reductions(root) or (has_fold and math.prod(dims) > 1):
         yield rows(real[-1], 1)
     if row_reductions(root):
         return
