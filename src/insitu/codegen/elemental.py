@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Protocol
 
 from insitu.analysis.access import keeps_position
@@ -27,7 +27,7 @@ class Elements:
     def __init__(self, f: Function, sources: Mapping[Instruction, Source]) -> None:
         self.f: Function = f
         self.sources = sources
-        self.known: dict[tuple[Instruction, Affine], list[Value]] = {}
+        self.known: dict[tuple[Instruction, Hashable], list[Value]] = {}
 
     def at(self, inst: Instruction, index: Index) -> Value:
         """The result has the index's lanes, or one lane if they are all equal."""
@@ -38,7 +38,7 @@ class Elements:
 
     def parts_at(self, inst: Instruction, index: Index) -> list[Value]:
         """A value for each array of the result."""
-        key = inst, index.linear
+        key = inst, index.key
         known = self.known.get(key)
         if known is None or not all(map(self.f.is_visible, known)):
             known = self.known[key] = self._compute(inst, index)
@@ -46,7 +46,7 @@ class Elements:
 
     def provide(self, inst: Instruction, index: Index, *parts: Value) -> None:
         """Say what the instruction's value is at an index, when loops elsewhere computed it."""
-        self.known[inst, index.linear] = list(parts)
+        self.known[inst, index.key] = list(parts)
 
     def fold(
         self,

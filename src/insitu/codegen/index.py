@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
@@ -222,6 +222,15 @@ class Index:
     def has_axes(self) -> bool:
         """Whether each axis is known, and need not be recovered from the linear position."""
         return self._axes is not None
+
+    @property
+    def key(self) -> Hashable:
+        """Places that lie outside along some axis may share their linear position with others."""
+        for axis, size in zip(self._axes or (), self.dims, strict=False):
+            low, high = axis.bounds
+            if low < 0 or high >= size:
+                return (*(self._axes or ()),)
+        return self.linear
 
     def span(self, f: Function, first: int, stop: int) -> Affine:
         """The row-major position within the axes from `first` up to `stop`."""

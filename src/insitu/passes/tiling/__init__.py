@@ -65,7 +65,7 @@ def _choose(
     seeds = [x for x in arrays if x.shape.bytes >= MIN_TILES * tile_bytes and x not in tried]
     if not seeds:
         return []
-    graph, chosen = Graph(computation, stored_values(computation, limits)), []
+    graph, chosen = Graph(computation, stored_values(computation, limits)), list[Tiling]()
     taken: set[int] = set()
     made = [x for x in graph.stored if x.operands and x is not computation.root]
     least = min(peak_bytes(graph, made) // MAX_SHARES, UNCACHED_TILES * tile_bytes)
@@ -76,10 +76,16 @@ def _choose(
         best = max(filter(None, found), key=lambda x: (x.saved, -x.overhead), default=None)
         if best is None or best.saved < least:
             tried.add(seed)
-        elif taken.isdisjoint(best.chain.span):
+        elif taken.isdisjoint(best.chain.span) and not any(_clash(best, x) for x in chosen):
             taken.update(best.chain.span)
             chosen.append(best)
     return chosen
+
+
+def _clash(one: Tiling, other: Tiling) -> bool:
+    """Whether one would remake a value from what the other no longer stores."""
+    pairs = (one.chain, other.chain), (other.chain, one.chain)
+    return any({x for x, _ in reader.inputs} & {*maker.inner} for reader, maker in pairs)
 
 
 def _chains(graph: Graph, seed: Instruction) -> Iterator[Chain]:
