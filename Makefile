@@ -20,6 +20,7 @@ packages:
 	$(PYTHON) tools/try_packages.py
 
 bench: $(VENV)/.bench
+	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 
 gpu-test: $(VENV)/.dev $(VENV)/.gpu

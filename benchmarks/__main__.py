@@ -29,7 +29,8 @@ def summary(rows):
     for group in dict.fromkeys(row.group for row in rows):
         ratios = [row.measured.ratios for row in rows if row.group == group]
         speed, compiling, memory = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        figures = " | ".join(f"{x:.2f}" for x in (speed, min(ratios)[0], compiling, memory))
+        median, worst = statistics.median(x[0] for x in ratios), min(ratios)[0]
+        figures = " | ".join(f"{x:.2f}" for x in (speed, median, worst, compiling, memory))
         yield f"| {group} | {len(ratios)} | {figures} |"
 
 
@@ -57,7 +58,8 @@ def main():
             print(
                 f"| {w.group} | `{w.name}` | {' | '.join(figures)} | {m.loop_copies} |", flush=True
             )
-    print("\n| Group | Programs | Speed | Worst | Compile | Memory |\n|---|--:|--:|--:|--:|--:|")
+    print("\n| Group | Programs | Speed | Median | Worst | Compile | Memory |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     print("\n".join(summary(rows)))
     if options.chart:
         options.chart.write_text(

@@ -6,6 +6,7 @@ from html import escape
 ROW, LABELS, DECADE, TOP = 18, 230, 210, 34
 TICKS = (0.5, 1, 2, 5, 10, 20, 50, 100)
 COLOURS = {"loops": "#3b6fb6", "inplace": "#2f8f6b", "libraries": "#8a5cb8", "dense": "#c7791f"}
+COLOURS |= {"applications": "#3b6fb6", "models": "#c7791f"}
 
 
 def speed_chart(rows):
