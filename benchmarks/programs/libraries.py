@@ -44,7 +44,7 @@ def diffrax_sde(scale):
 
 
 @workload("libraries", rtol=1e-3, atol=1e-3)
-def numpyro_svi(scale):
+def numpyro_guide(scale):
     """Variational inference for a logistic regression."""
     import numpyro
     import numpyro.distributions as dist
