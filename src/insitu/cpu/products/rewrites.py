@@ -27,6 +27,7 @@ from insitu.passes.rewrite import Rewriter, Rules, merge_rules, rewrite
 from insitu.passes.simplify import movement
 
 MAX_PARTIAL_SUMS, MIN_PART_DEPTH, MAX_PARTS = 2048, 2048, 16
+MIN_STREAMED_ELEMENTS, MIN_STREAMED_ROWS = 2**18, 128
 EXACT_FLOATS = 2**24
 MAX_LIGHT_BYTES = 64 * 1024
 # The most of its cycles that a product may keep, to pay for a second copy of a loop's weights.
@@ -92,13 +93,26 @@ def _in_floats(b: Rewriter, inst: Instruction) -> Instruction | None:
     return b.convert(b.op("dot", *operands, shape=inst.shape.with_dtype(F32), **inst.attrs), S32)
 
 
+def _is_vector_by_rows(dot: Instruction) -> bool:
+    """Whether one vector weighs the rows of a large matrix."""
+    (_, vector), (side, matrix) = sorted(
+        zip(dot_sides(dot), dot.operands, strict=True), key=lambda pair: pair[1].shape.size
+    )
+    is_vector = vector.shape.size * dot.shape.size == matrix.shape.size >= MIN_STREAMED_ELEMENTS
+    return is_vector and side.contracting == (0,)
+
+
 def _depth_parts(dot: Instruction) -> int:
-    """A deep product with a small result gives threads nothing else to share."""
-    summed = dot_sides(dot)[0].contracting
-    if not summed or dot.shape.size > MAX_PARTIAL_SUMS or dot.shape.dtype is PRED:
+    """A deep product with a small result gives threads nothing else to share.
+
+    And they read a matrix from memory fastest if each takes whole rows of it.
+    """
+    summed, is_streamed = dot_sides(dot)[0].contracting, _is_vector_by_rows(dot)
+    is_wide = dot.shape.size > MAX_PARTIAL_SUMS * (MAX_PARTS if is_streamed else 1)
+    if not summed or is_wide or dot.shape.dtype is PRED:
         return 1
-    lhs = dot.operands[0].shape.dims
-    most = min(math.prod(lhs[axis] for axis in summed) // MIN_PART_DEPTH, MAX_PARTS)
+    lhs, least = dot.operands[0].shape.dims, MIN_STREAMED_ROWS if is_streamed else MIN_PART_DEPTH
+    most = min(math.prod(lhs[axis] for axis in summed) // least, MAX_PARTS)
     even = (count for count in range(1, most + 1) if lhs[summed[0]] % count == 0)
     parts = max(even, key=lambda count: (math.gcd(count, MAX_PARTS), count), default=1)
     return 1 if dot_sides(dot)[0].batch else parts

@@ -102,6 +102,7 @@ class Tiling:
     def b_is_far(self) -> bool:
         """Whether b is too large for the nearer caches, and is read in place."""
         size = volume(self.depth) * self.column.size * self.dtype.bytes
+        size *= volume(self.outer) if self.tiles == 1 else 1
         return size > self.caches.second and not self.packs_b
 
     @property
