@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from insitu.analysis.combiners import is_f32_sum
+from insitu.analysis.combiners import plain_opcode
 from insitu.codegen.combiner import ACCUMULATORS, MAX_CHAIN, Combiner
 from insitu.codegen.elementwise import convert
 from insitu.codegen.function import Values
@@ -33,7 +33,10 @@ class _Totals:
         self.is_reverse = inst.attrs["is_reverse"]
         self.combine = Combiner.of(inst.called[0]).combine
         chain = self.length // self.width if self.inner == 1 else self.length
-        self.carries_wide = is_f32_sum(inst.called[0]) and chain > 2 * MAX_CHAIN  # f32 would drift.
+        # A long sum would drift, so it is carried in f64. One in f64 carries what it lost as well.
+        is_sum = plain_opcode(inst.called[0]) == "add" and shapes[0].dtype in (F32, F64)
+        self.carries_wide = is_sum and chain > 2 * MAX_CHAIN
+        self.carries_error = self.carries_wide and shapes[0].dtype is F64
 
     def row(self, step: Affine, count: int = 1) -> Affine:
         """Where the `count` rows from `step` on begin."""
@@ -47,14 +50,21 @@ class _Totals:
             result.store(at, value)
 
     def start(self, lanes: int) -> Values:
-        return [(convert(x, F64) if self.carries_wide else x).spread(lanes) for x in self.initial]
+        totals = [convert(x, F64) if self.carries_wide else x for x in self.initial]
+        return [x.spread(lanes) for x in totals + [self.f.constant(F64, 0)] * self.carries_error]
 
     def carry(self, total: Values, values: Values) -> Values:
+        if self.carries_error:
+            (old, lost), (term,) = total, values
+            taken = (new := old + term) - old
+            return [new, lost + ((old - (new - taken)) + (term - taken))]
         if self.carries_wide:
             return [total[0] + convert(values[0], F64)]
         return self.combine(total, values)
 
     def settled(self, total: Values) -> Values:
+        if self.carries_error:  # After an infinity, the error is NaN.
+            return [total[1].equals(total[1]).select(total[0] + total[1], total[0])]
         return [convert(total[0], F32)] if self.carries_wide else total
 
     def within_vector(self, values: Values, lanes: int) -> Values:
@@ -92,7 +102,8 @@ class _Totals:
     def row_by_row(self, base: Affine, columns: int) -> None:
         """Each row is added to the row of results before it, which is still in the cache."""
         room = array_shape(F64, (columns,))
-        wide = [Memory(self.f.allocate(room.bytes), room)] if self.carries_wide else []
+        parts = range(self.carries_wide + self.carries_error)
+        wide = [Memory(self.f.allocate(room.bytes), room) for _ in parts]
 
         def add_row(step: Affine, is_first: bool) -> None:
             whole, rest = divmod(columns, self.width)
@@ -108,8 +119,8 @@ class _Totals:
                     else:
                         total = self.load(wide, column) or self.load(self.results, above)
                     total = self.carry(total, self.load(self.inputs, here))
-                    for kept in wide:
-                        kept.store(column, total[0])
+                    for kept, part in zip(wide, total, strict=False):
+                        kept.store(column, part)
                     self.store(here, self.settled(total))
 
         add_row(Affine(), is_first=True)

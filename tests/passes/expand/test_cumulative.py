@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import assert_matches_interpreter, plan_of
 
+import insitu
 from insitu.cpu.backend import CpuBackend
 from insitu.passes import required
 from insitu.passes.expand.cumulative import cumulate_in_blocks
@@ -67,8 +68,6 @@ def test_other_types_and_combiners(dtype, opcode, start, backend):
 
 @pytest.mark.parametrize("dims", [(300_000,), (300_000, 2)])
 def test_a_long_f32_sum_does_not_drift(dims):
-    import insitu
-
     x = np.full(dims, 0.1, np.float32)
     (got,) = insitu.compile(running(dims, 0))(x)
     np.testing.assert_allclose(got, np.cumsum(x, 0, np.float64), rtol=5e-7)
@@ -86,3 +85,11 @@ def test_a_moving_sum_is_not_a_running_one():
     hlo = running((100,), 0, short_by=1)
     assert "cumulate" not in opcodes(hlo)
     assert_matches_interpreter(hlo)
+
+
+@pytest.mark.parametrize("dims", [(50_003,), (5000, 3), (5000, 70)], ids=str)
+def test_a_long_f64_sum_does_not_drift_and_reaches_infinity(dims):
+    x = np.full(dims, 0.1)
+    x[-5] = np.inf
+    (got,) = insitu.compile(running(dims, 0, dtype="f64"))(x)
+    np.testing.assert_allclose(got, np.cumsum(x, 0, np.longdouble).astype(float), 2e-15)
