@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -249,3 +250,11 @@ def test_independent_kernels_of_a_step_run_at_once():
     assert_matches_interpreter(hlo_of(fn, *arguments), *arguments[0], arguments[1], backend=two)
     Recording(plan_of(hlo_of(fn, *arguments)), unit := Unit(two.target))
     assert RUN_TASKS in unit.text()
+
+
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_sums_of_small_arrays_take_each_element_once(rows):
+    arrays = [2.0 ** np.arange(rows * n).reshape(rows, n) for n in range(2, 48 // rows + 1)][:12]
+    with jax.enable_x64():
+        for x in arrays:
+            assert insitu.jit(jnp.sum)(x) == 2.0**x.size - 1

@@ -91,8 +91,6 @@ class Table:
 
 def _permute(places: Value, words: Value, more: Value | None = None) -> Value:
     f, lanes = words.f, words.lanes
-    if lanes == 16:  # LLVM 22.1 takes the wrong words if it sees that the places repeat in pairs.
-        places = f.pure(f'call {places.type} asm "", "=v,0"({places})', U32, lanes, places)
     if more:
         return f.call_pure("llvm.x86.avx512.vpermi2var.d.512", U32, lanes, words, places, more)
     return f.call_pure(f"llvm.x86.{_PERMUTATIONS[lanes][1]}", U32, lanes, words, places)

@@ -66,8 +66,11 @@ def _machine(target: Target, code_model: str | None = None, is_quick: bool = Fal
     _require_spare_memory()
     _initialize()
     code_model = code_model or platform_of(target).code_model
+    # Given AVX512-VL, LLVM 22.1 narrows a permutation of 64-bit lanes to `vpermilpd` if only two
+    # are used, but keeps the indices, which that reads differently. Doing without costs about 1%.
+    features = target.features + ",-avx512vl" * target.has("avx512f")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=0 if is_quick else 2, reloc="pic", codemodel=code_model
+        target.cpu, features, opt=0 if is_quick else 2, reloc="pic", codemodel=code_model
     )
 
 

@@ -10,7 +10,7 @@ from insitu.codegen.elementwise import convert
 from insitu.codegen.formats import BF16
 from insitu.codegen.target import Target
 from insitu.codegen.values import BFLOAT, Value, integer_like
-from insitu.cpu.lanes import concatenated, group_lanes, load_first, resized, with_zeros
+from insitu.cpu.lanes import concatenated, load_first, resized, with_zeros
 from insitu.hlo import DType
 from insitu.hlo.shape import DTYPES, S8, S16, S32, U8, U32
 
@@ -85,7 +85,7 @@ def multiply_add(a_type: DType, x: Value, y: Value, total: Value) -> Value:
         first, second = ((xs * ys).shuffle(range(n, 2 * lanes, 2)) for n in (0, 1))
         return total + (first + second)
     f, dtype = total.f, total.dtype
-    lanes = min(max(total.lanes, group_lanes(dtype)), f.target.lanes(dtype))
+    lanes = f.target.lanes(dtype)
     name, term = ("avx512bf16.dpbf16ps", BFLOAT) if a_type is BF16 else ("avx512.vpdpbusd", S8)
     factors = (y, x) if a_type is S8 else (x, y)  # The unsigned bytes come first.
 
