@@ -111,7 +111,7 @@ class _Run:
             sizes = self.in_float64(inst, [np.abs(x) for x in operands])
             terms = min(max(x.size for x in operands), MAX_CHAIN)
             summed = dtype if dtype is F64 else F32
-            flushed = self.flushes * self.subnormal_products(inst, operands, summed)
+            flushed = self.flushes * self.subnormal_parts(inst, operands, summed)
             return sizes * _ulp(summed) * (1 + terms / 12) + flushed
         is_function = OPS[inst.opcode].cost >= FUNCTION_COST
         if not is_function and (self.is_strict or inst.opcode not in _MAY_DIFFER):
@@ -120,10 +120,8 @@ class _Run:
         rounds = dtype is F64 or is_function or is_by_constant or exact != exact.astype(dtype.numpy)
         return np.abs(exact) * _ulp(dtype) * rounds * (FUNCTION_ULPS if is_function else 1)
 
-    def subnormal_products(self, inst, operands, dtype):
-        """The most that a dot loses if its products and partial sums are flushed, as XLA's are."""
-        if inst.opcode != "dot":
-            return 0
+    def subnormal_parts(self, inst, operands, dtype):
+        """The most that a sum loses if its products and partial sums are flushed, as XLA's are."""
         count = self.in_float64(inst, [(x != 0).astype(float) for x in operands])
         return count * float(ml_dtypes.finfo(dtype.numpy).tiny)
 
