@@ -233,7 +233,9 @@ class Function:
         value = value.resize(U8) if value.dtype is PRED else value
         if pointer.ref in self._from_lanes and self.target.is_x86:
             pointer = self._in_own_register(pointer)
-        self.do(f"store {value}, {pointer}, align {value.dtype.real.bytes}")
+        # Without AVX512-VL, LLVM 22.1 can abort on a masked store that it makes of a plain one.
+        kind = "store volatile" if value.lanes > 1 and self.target.has("avx512f") else "store"
+        self.do(f"{kind} {value}, {pointer}, align {value.dtype.real.bytes}")
 
     def _in_own_register(self, pointer: Value) -> Value:
         """An AMD Zen 4 guesses that a load finds the last store that named the same registers, even
