@@ -32,7 +32,7 @@ from insitu.passes.in_place.chains import (
     versions,
 )
 from insitu.passes.in_place.patches import latest_version, patch_in_place, patched
-from insitu.passes.in_place.places import as_result_of, is_few, place_of
+from insitu.passes.in_place.places import as_result_of, is_few, is_update, place_of
 from insitu.passes.in_place.reading import Reader, Scratch, read_at
 from insitu.passes.in_place.replays import Confined, can_replay, read_from, replayed, undone
 from insitu.passes.patterns import splat_value, without_reshapes
@@ -91,11 +91,12 @@ def _each_hidden_update(
             cone = list(dict.fromkeys(visit.array for visit in visits))
             if base and any(x in hopeful.entered for x in cone) and can_overwrite(b, base):
                 makers = [x.operands[0] for x in cone if x in hopeful.entered]
-                if not is_needed_after(b, base, root, [*cone, *makers]) and change(
-                    b, hopeful, cone, base
-                ):
-                    tried.remove(root)
+                before, is_free = set(b.users), not is_needed_after(b, base, root, [*cone, *makers])
+                if is_free and change(b, hopeful, cone, base):
                     b.finish_edits()
+                    tried.remove(root)
+                    if root not in b.users:  # What replaced it would be replaced without end.
+                        tried |= b.users.keys() - before
                     hopeful, kept = hopeful_summaries(b, usually), kept_arrays(b)
                     break
         else:
@@ -234,6 +235,8 @@ def _expose(b: Editor, hopeful: Summaries, cone: Sequence[Instruction], base: In
         return False
     earlier = reachable(chain[:1])
     later = [x for x in reachable([root], earlier) if x not in earlier and is_large(x.shape)]
+    if not terms and is_update(root) and without_reshapes(root.operands[0]) is base:
+        return False  # It is an update of the base already, and would become the same one again.
     older = dict(zip(chain[1:], undone(b, chain[:-1], chain[0], confined), strict=True))
     read_from(b, later, older)
     for x in terms:
