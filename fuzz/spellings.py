@@ -23,11 +23,11 @@ def is_spelling(module):
     return module.name.startswith(NAME)
 
 
-def spelling_program(seed):
+def spelling_program(seed, scale=1):
+    """`scale` multiplies the rows of the table."""
     rng = Random(seed)
-    table = array_shape(
-        rng.choice([F32, F32, S32]), (rng.choice([4096, 4100]), rng.choice([1, 2, 4]))
-    )
+    dtype, rows = rng.choice([F32, F32, S32]), scale * rng.choice([4096, 4100])
+    table = array_shape(dtype, (rows, rng.choice([1, 2, 4])))
     step = _step(rng, rng.choice([0, 1, 1, 2, 2]))
     if rng.random() < 0.08:
         step = _queue(rng, _plain(rng))
@@ -113,9 +113,13 @@ _MASKS = [
     lambda n, i, k: (n - i >= 0) & (n - i < k),
     lambda n, i, k: (n >= i) & (n - i < k),
     lambda n, i, k: (n >= i) ^ (n >= i + k),
-    lambda n, i, k: ((n - i) & 2047) < k,
+    lambda n, i, k: ((n - i) & _period(n) - 1) < k,
     lambda n, i, k: _op(n, "reverse", dimensions=(0,)).equals(i),
 ]
+
+
+def _period(n):
+    return 2 ** (_length(n).bit_length() - 1)
 
 
 def _masked(rng):
@@ -201,20 +205,9 @@ def _rolled_and_back(x, change):
 
 
 def _viewed(rng, inner):
-    """A loop cannot be given the whole array in place of a view that adds rows or rotates them."""
-    views = [_flipped, _first_half, _put_back]
-    views += [] if _has_loop(inner) else [_padded, _rolled_and_back, _halves_interleaved]
+    views = [_flipped, _first_half, _put_back, _padded, _rolled_and_back, _halves_interleaved]
     view = rng.choice(views)
-    return _like(inner, lambda x, i, u: view(x, lambda y: inner(y, i, u)))
-
-
-def _has_loop(step):
-    return getattr(step, "has_loop", False)
-
-
-def _like(inner, step):
-    step.has_loop = _has_loop(inner)
-    return step
+    return lambda x, i, u: view(x, lambda y: inner(y, i, u))
 
 
 def _guarded(rng, inner):
@@ -230,7 +223,6 @@ def _guarded(rng, inner):
             return _spread(u > 0, x, 1).select(x, new)
         return x.apply("maximum", new) if way == 3 else (new > x).select(new, x)
 
-    step.has_loop = way == 0 or _has_loop(inner)
     return step
 
 
@@ -246,7 +238,7 @@ def _branch(x, i, u, inner):
 
 def _twice(rng, inner):
     first = _plain(rng)
-    return _like(inner, lambda x, i, u: inner(first(x, i + 1, u), i, u))
+    return lambda x, i, u: inner(first(x, i + 1, u), i, u)
 
 
 def _looped(rng, inner):
@@ -259,7 +251,6 @@ def _looped(rng, inner):
 
         return Term(x.b, counted_loop(x.b, trips, [x.inst], [i.inst, u.inst], body)[0])
 
-    step.has_loop = True
     return step
 
 

@@ -40,6 +40,7 @@ from insitu.reference import interpret, interpreter
 
 EXACT_UP_TO = 2**20  # leaves room below 2**24 for sums taken in another order
 TRACED_TOLERANCE = 1e-3  # relative to an array's largest element
+LARGER_TABLE = 64
 BEFORE_OWN_BODIES = {"verify", "normalise_collectives"}  # Later passes edit bodies in place.
 # With these, small programs get the threads, the loops and the arena that huge ones do.
 LOW_THRESHOLDS = {
@@ -193,9 +194,7 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
         is_watched = not is_light or rng.random() < 0.2
         executable = Executable(module, backend, _check_pass if is_watched else None)
     if is_spelling(module):
-        found = [*executable.report.whole_array_work, *executable.report.copies]
-        whole = [x for x in found if x.bytes * 8 > arguments[0].nbytes]
-        _require(whole and f"whole-array work: {whole[0].headline}. {whole[0].reason}")
+        _require(_whole_array_work(executable.report, module) and _work_at_scale(hlo, seed))
     if rng.random() < 0.1:  # No plan should be beyond explaining.
         executable.report.html()
     given = [fenced(argument) for argument in arguments]
@@ -208,6 +207,19 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
             _compare(f"wrong result: output {number}", np.asarray(got), want, tolerance)
     for number in set(range(len(given))) - executable.aliases.keys():
         _compare(f"changed argument: number {number}", given[number], arguments[number])
+
+
+def _whole_array_work(report, module):
+    found = [*report.whole_array_work, *report.copies]
+    whole = [x for x in found if x.bytes * 8 > module.argument_shapes[0].bytes]
+    return whole and f"whole-array work: {whole[0].headline}. {whole[0].reason}"
+
+
+def _work_at_scale(hlo, seed):
+    """A step with many windows may cover much of a small table, but does not grow with it."""
+    is_generated = hlo == spelling_program(seed)
+    module = parse(spelling_program(seed, LARGER_TABLE) if is_generated else hlo)
+    return _whole_array_work(Executable(module, CpuBackend()).report, module)
 
 
 def _check_pass(name, module):

@@ -18,9 +18,10 @@ from insitu.passes.contraction import contract
 from insitu.passes.dead_code import remove_dead_code
 from insitu.passes.expand import expand
 from insitu.passes.expand.complex_numbers import split_complex
+from insitu.passes.fills import skip_needless_fills
 from insitu.passes.flatten import flatten
 from insitu.passes.fuse import fuse
-from insitu.passes.in_place import keep_updates_in_place, skip_needless_fills
+from insitu.passes.in_place import keep_updates_in_place
 from insitu.passes.merge_kernels import merge_kernels
 from insitu.passes.simplify import settle_rounding, simplify
 from insitu.passes.tables import keep_tables_in_memory

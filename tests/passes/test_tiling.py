@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_matches_jax, assert_same, hlo_of, plan_of
+from support import assert_matches_interpreter, assert_matches_jax, assert_same, hlo_of, plan_of
 
 from insitu.analysis.axes import cuts_of
 from insitu.cpu.backend import CpuBackend
@@ -208,3 +208,32 @@ def test_cuts_follow_from_the_index_rules(line, cuts):
       ROOT y = {line}
     }}""")
     assert cuts_of(module.entry.root) == cuts
+
+
+def test_the_name_of_a_body_does_not_make_its_steps_independent():
+    hlo = """
+    tile {
+      i = s32[] parameter(0)
+      x = f32[64,4096] parameter(1)
+      zero = s32[] constant(0)
+      one = s32[] constant(1)
+      next = s32[] add(i, one)
+      row = f32[1,4096] dynamic-slice(x, i, zero), dynamic_slice_sizes={1,4096}
+      new = f32[1,4096] sine(row)
+      y = f32[64,4096] dynamic-update-slice(x, new, next, zero)
+      ROOT state = (s32[], f32[64,4096]) tuple(next, y)
+    }
+    test {
+      i = s32[] parameter(0)
+      x = f32[64,4096] parameter(1)
+      n = s32[] constant(62)
+      ROOT going = pred[] compare(i, n), direction=LT
+    }
+    ENTRY main {
+      x = f32[64,4096] parameter(0)
+      zero = s32[] constant(0)
+      state = (s32[], f32[64,4096]) loop(zero, x), condition=test, body=tile, independent_steps=true
+      ROOT y = f32[64,4096] get-tuple-element(state), index=1
+    }"""
+    thunks = assert_matches_interpreter(hlo, backend=on_threads(2)).program.thunks
+    assert [x.sharing for x in walk(thunks) if isinstance(x, WhileThunk)] == [None]

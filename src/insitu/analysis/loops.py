@@ -40,6 +40,11 @@ def has_bodies(inst: Instruction) -> bool:
     return inst.opcode in WITH_BODIES
 
 
+def control_of(x: Instruction) -> Instruction | None:
+    """The loop or the case of which it is a result."""
+    return x.operands[0] if x.opcode == "get-tuple-element" and has_bodies(x.operands[0]) else None
+
+
 def passed_operands(control: Instruction) -> list[Instruction]:
     """Those that become the parameters of what it calls: all but a case's selector."""
     return control.operands[1:] if control.opcode == "case" else control.operands

@@ -8,7 +8,7 @@ rules go by the kind of an operation, and where none applies an array is its own
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -103,7 +103,7 @@ class Summaries:
         self.ranges, self.is_exact, self.depth = ranges, is_exact, 0
         self.known: dict[Instruction, Summary] = {}
         self.numbers: dict[Instruction, int] = {}
-        self.entered: dict[Instruction, tuple[Instruction, tuple[Expr, ...]]] = {}
+        self.entered: dict[Instruction, Instruction] = {}  # what results of controls are taken for
         self.exact = self if is_exact else Summaries(ranges, True)
 
     def of(self, inst: Instruction) -> Summary:
@@ -121,14 +121,8 @@ class Summaries:
             self.numbers[inst] = len(self.known)
         return self.known[inst]
 
-    def enter(
-        self, result: Instruction, source: Instruction, exceptions: Iterable[Expr] = ()
-    ) -> None:
-        """Take the result of a loop or a case to be an array, with some exceptions."""
-        self.entered[result] = source, tuple(exceptions)
-
     def operands(self, inst: Instruction) -> Sequence[Instruction]:
-        return self.entered[inst][:1] if inst in self.entered else inst.operands
+        return [self.entered[inst]] if inst in self.entered else inst.operands
 
     def _unknown_operands(self, inst: Instruction) -> list[Instruction]:
         operands = self.operands(inst) if inst in self.entered or has_index_rule(inst) else ()
@@ -155,9 +149,9 @@ class Summaries:
     def _derive(self, inst: Instruction) -> Summary | None:
         index = any_index(inst.shape.dims)
         if inst in self.entered:
-            source, tests = self.entered[inst]
+            source = self.entered[inst]
             at = unflattened(flattened(index, inst.shape.dims), source.shape.dims)
-            return Summary(self.element(source, at), tests, [Read(0, at)])
+            return Summary(self.element(source, at), (), [Read(0, at)])
         if inst.opcode == "iota" and inst.shape.dtype.is_integer:
             count = index[inst.attrs["iota_dimension"]]
             return Summary(count) if count.high <= inst.shape.dtype.limits[1] else None

@@ -247,7 +247,13 @@ class Value:
         if self.lanes > 1 or self.scope is not self.f.scopes[-1]:
             test, x, y = same_lanes(test, x, y)
         weights = RARELY_TRUE if rare and test.lanes == 1 else ""
-        return self.f.pure(f"select {test}, {x}, {y}{weights}", x.dtype, x.lanes, test, x, y)
+        chosen = self.f.pure(f"select {test}, {x}, {y}{weights}", x.dtype, x.lanes, test, x, y)
+        is_half = x.lanes * x.dtype.bytes == 32 and 1 < test.lanes <= 8
+        if is_half and self.f.target.has("avx512f"):
+            # Without AVX512-VL, LLVM 22.1 aborts where it can join two of these for a shuffle.
+            hidden = f'call {x.type} asm "", "=v,0"({chosen}) memory(none)'
+            return self.f.pure(hidden, x.dtype, x.lanes, chosen)
+        return chosen
 
     def minimum(self, other: Operand) -> Value:
         """Of integers."""

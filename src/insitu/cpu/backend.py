@@ -34,7 +34,7 @@ from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.columns import split_columns
 from insitu.passes.expand.cumulative import use_cumulate
 from insitu.passes.fuse import FusionLimits
-from insitu.passes.in_place import run_routines_on_slices
+from insitu.passes.routines import run_routines_on_slices
 from insitu.passes.tiling import tile
 from insitu.runtime.program import Program
 

@@ -18,12 +18,9 @@ MIN_REPEATS = 8  # of each point, and of points along the vectors
 
 def transpose_summed_points(module: Module) -> None:
     for computation in scheduled_computations(module):
-        if folds := [inst for inst in computation.instructions if _sums_short_rows(inst)]:
-            b = Editor(computation)
-            for fold in folds:
-                b.origin = fold.origin
+        with Editor(computation) as b:
+            for fold in filter(_sums_short_rows, b.live(["reduce"])):
                 _transpose_points(b, fold)
-            b.finish_edits()
 
 
 def _sums_short_rows(inst: Instruction) -> bool:

@@ -36,7 +36,7 @@ from insitu.passes import Pass, optional, required
 from insitu.passes.blocks import run_steps_in_blocks
 from insitu.passes.expand.cumulative import cumulate_in_blocks
 from insitu.passes.fuse import FusionLimits
-from insitu.passes.in_place import run_routines_on_slices
+from insitu.passes.routines import run_routines_on_slices
 from insitu.passes.tiling import tile
 from insitu.runtime.program import Program
 

@@ -38,7 +38,7 @@ def scatter_task(thunk: OperationThunk) -> Task:
     steps, name = math.prod(dims[axis] for axis in ordered), f"scatter {thunk.instruction.name}"
     combine = root.attrs["to_apply"]
     limit = MAX_ORDERED_OVERWRITES if _overwrites(combine) else MAX_ORDERED_UPDATES
-    if steps > limit and not root.shape.is_tuple:
+    if steps > limit and not root.shape.is_tuple and not root.attrs.get("in_order"):
         return Task(name, thunk.own_uses(), partial(_atomically, thunk), math.prod(dims), 2 * cost)
     emit, threads = partial(_in_order, thunk, free, ordered), math.prod(dims) // steps
     return Task(name, thunk.own_uses(), emit, threads, steps * (cost + LOAD_LATENCY / 4))

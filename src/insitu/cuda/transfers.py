@@ -11,8 +11,8 @@ from collections import defaultdict
 
 from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.collectives import PERMUTE
-from insitu.passes.collectives.editing import replace_each
 from insitu.passes.dead_code import remove_dead_code
+from insitu.passes.editor import Editor
 
 
 def pair_transfers(module: Module) -> None:
@@ -40,7 +40,7 @@ def pair_transfers(module: Module) -> None:
 
     if channels:
         for computation in module.computations:
-            replace_each(computation, edit)
+            Editor(computation).replace_each(edit)
         remove_dead_code(module)
 
 

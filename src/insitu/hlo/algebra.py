@@ -277,6 +277,15 @@ def either(*tests: Expr) -> Expr:
     return ~both(*(~test for test in tests))
 
 
+def implies(test: Expr, other: Expr) -> bool:
+    """False if that cannot be shown."""
+    if test == other or both(test, ~other).number == 0:
+        return True
+    if other.build is both:
+        return all(implies(test, part) for part in other.args)
+    return (~test).build is both and all(implies(~part, other) for part in (~test).args)
+
+
 def select(test: Expr, x: Expr, y: Expr) -> Expr:
     if test.number is not None or x == y:
         return y if test.number == 0 else x

@@ -59,8 +59,12 @@ class Notes(TypedDict, total=False):
     # the fold's addition has it too, and the order of the terms decides.
     contraction: int
     in_bounds_dims: Dims  # along which a start needs no clamp
+    in_order: bool  # a scatter that stands for writes which the program orders
     consumed_operands: Dims  # that a case's branches may overwrite
     made_for: Literal["choice", "fallback"]  # a side of a select, or a second one for rare inputs
+    independent_steps: (
+        bool  # of a loop: each writes its own part of every result, and reads no other
+    )
     in_registers: bool  # a callout on small arrays
     declared_shapes: tuple[tuple[Shape, ...], tuple[Shape, ...]]  # of a callout, as it was written
     wanted_ranks: tuple[int, int]  # the part of a sorted row that is read

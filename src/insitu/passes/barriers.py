@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from insitu.analysis.registers import is_small
 from insitu.hlo import Computation, Instruction, Module
+from insitu.passes.editor import Editor
 from insitu.passes.simplify import simplify
 
 
@@ -35,12 +36,9 @@ def _drop(
 ) -> bool:
     has_dropped = False
     for computation in module.computations:
-        barriers = [inst for inst in computation.instructions if inst.opcode == "opt-barrier"]
-        if not barriers:
-            continue
-        dropped = set(choose(computation, barriers))
-        has_dropped |= bool(dropped)
-        for inst in computation.instructions:
-            inst.operands = [x.operands[0] if x in dropped else x for x in inst.operands]
-        computation.instructions = [x for x in computation.instructions if x not in dropped]
+        with Editor(computation) as b:
+            barriers = list(b.live(["opt-barrier"]))
+            for barrier in choose(computation, barriers) if barriers else ():
+                b.replace(barrier, barrier.operands[0])
+        has_dropped |= b.has_edited
     return has_dropped

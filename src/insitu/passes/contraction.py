@@ -17,6 +17,7 @@ from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.attributes import IN_A_FOLD
 from insitu.hlo.builder import build
 from insitu.hlo.shape import F32, F64
+from insitu.passes.editor import Editor
 
 Path = list[Instruction]  # a product, any reshapes and negations of it, and what takes those
 _SUMS = ("add", "subtract")
@@ -65,15 +66,10 @@ def contract(module: Module) -> None:
         if all(path[-1].opcode in _SUMS for path in group)
         for path in group
     }
-    absorbed = {inst for path in pairs.values() for inst in path[:-1]}
     for computation in module.computations if pairs else ():
-        b = Builder()
-        for inst in computation.instructions:
-            if inst in pairs:
-                _become_multiply_add(b, pairs[inst])
-            if inst not in absorbed:
-                b.add(inst)
-        computation.instructions = b.instructions
+        with Editor(computation) as b:
+            for total in filter(pairs.__contains__, b.live(_SUMS)):
+                b.become(total, _multiply_add(Builder(b.origin), pairs[total]))
 
 
 def _private_products(computation: Computation) -> Iterator[Path]:
@@ -98,11 +94,13 @@ def _waits(computation: Computation, state: list[Instruction]) -> dict[Instructi
     return waits
 
 
-def _become_multiply_add(b: Builder, path: Path) -> None:
+def _multiply_add(b: Builder, path: Path) -> Instruction:
     product, total = path[0], path[-1]
-    side, b.origin = total.operands.index(path[-2]), total.origin
+    side = total.operands.index(path[-2])
     signs = [1, -1 if total.opcode == "subtract" else 1]
     signs[side] *= (-1) ** sum(x.opcode == "negate" for x in path)
-    factors = [b.reshape(x, total.shape.dims) for x in product.operands]
-    total.opcode, total.operands = "multiply-add", [*factors, total.operands[1 - side]]
-    total.attrs = {"signs": (signs[side], signs[1 - side])}
+    operands = [
+        *(b.reshape(x, total.shape.dims) for x in product.operands),
+        total.operands[1 - side],
+    ]
+    return b.op("multiply-add", *operands, signs=(signs[side], signs[1 - side]))

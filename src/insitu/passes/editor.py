@@ -1,177 +1,94 @@
 """Edits one computation where it stands, knowing who uses each instruction.
 
-Whether an array can be changed in place depends on all its other uses, which the rules of
-`passes.rewrite` cannot see. An instruction that an `Editor` builds joins the computation only
-when a replacement refers to it, so a rule is free to build something and then give up.
+An instruction that an `Editor` builds joins the computation only when an edit refers to it, so a
+pass is free to build something and then give up. One that loses its last user leaves.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Unpack
+from typing import Self
 
-from insitu.analysis.access import keeps_position
-from insitu.analysis.loops import passed_operands, state_size
 from insitu.analysis.summaries import Summaries
-from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo import Computation, Instruction
 from insitu.hlo.algebra import Bounds
-from insitu.hlo.attributes import Attributes
-from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ir import Origin, in_order
-from insitu.hlo.ops import has_effect
-from insitu.hlo.shape import Dims, Shape, tuple_shape
-from insitu.passes.rewrite import value_key
+from insitu.hlo.ops import FILLS, has_effect
+from insitu.hlo.shape import tuple_shape
+from insitu.passes.patterns import without_reshapes
+from insitu.passes.tidy import TidyBuilder
+
+Use = tuple[Instruction, Instruction]  # a user, and the array or the reshape of it that it uses
 
 
-def compact(x: Instruction) -> tuple[Instruction, Dims]:
-    """What an array is a broadcast of, and the axes along which it varies."""
-    if x.opcode == "broadcast" and list(x.attrs["dimensions"]) == sorted(x.attrs["dimensions"]):
-        return x.operands[0], x.attrs["dimensions"]
-    return x, tuple(range(x.shape.rank))
+class Editor(TidyBuilder):
+    """`owned` are the parameters that the computation may overwrite.
 
-
-class Editor(Builder):
-    """`owned` are the parameters that the computation may overwrite."""
+    Edits leave the instructions out of order until `finish_edits`, or the end of a `with`.
+    """
 
     def __init__(
         self,
         computation: Computation,
-        owned: Collection[Instruction] = (),
         origin: Origin | None = None,
+        owned: Collection[Instruction] = (),
         ranges: Mapping[Instruction, Bounds] | None = None,
         caller: Instruction | None = None,
     ) -> None:
         super().__init__(origin)
         self.computation, self.owned, self.caller = computation, owned, caller
         self.has_edited = self._is_unordered = False
-        self.users = computation.users()
         self.summaries = Summaries(ranges or {})
-        self._known: dict[Hashable, Instruction] = {}
+        self._in_place_of: dict[Instruction, list[Instruction]] = {}
 
-    def add(self, inst: Instruction) -> Instruction:
-        if inst.opcode == "convert" and inst.shape == inst.operands[0].shape:
-            return inst.operands[0]
-        key = value_key(inst)
-        if key not in self._known or self._known[key].operands != inst.operands:
-            self._known[key] = inst
-        return self._known[key]
+    def __enter__(self) -> Self:
+        return self
 
-    def broadcast(
-        self, x: Instruction, dims: Iterable[int], axes: Iterable[int] = ()
-    ) -> Instruction:
-        (source, inner), outer = compact(x), tuple(axes)
-        return super().broadcast(source, dims, (outer[axis] for axis in inner))
+    def __exit__(self, error: object, *_: object) -> None:
+        if not error:
+            self.finish_edits()
 
-    def reshape(self, x: Instruction, dims: Iterable[int]) -> Instruction:
-        if x.opcode == "broadcast" and not x.attrs["dimensions"]:
-            return self.broadcast(x.operands[0], dims)
-        return super().reshape(x.operands[0] if x.opcode == "reshape" else x, dims)
+    def inside(self, body: Computation) -> Editor:
+        return Editor(body, self.origin)
 
-    def transpose(self, x: Instruction, axes: Iterable[int]) -> Instruction:
-        axes = tuple(axes)
-        if x.opcode == "transpose":
-            x, axes = x.operands[0], tuple(x.attrs["dimensions"][axis] for axis in axes)
-        return x if list(axes) == sorted(axes) else super().transpose(x, axes)
+    # Questions
 
-    def concatenate(self, parts: Sequence[Instruction], axis: int) -> Instruction:
-        return parts[0] if len(parts) == 1 else super().concatenate(parts, axis)
+    @cached_property
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        """Once for every use. It has only the instructions that are in the computation."""
+        return self.computation.users()
 
-    def slice_axis(self, x: Instruction, axis: int, start: int, limit: int) -> Instruction:
-        is_all = limit - start == x.shape.dims[axis]
-        return x if is_all else super().slice_axis(x, axis, start, limit)
-
-    def narrow(self, x: Instruction, axes: Sequence[int]) -> Instruction:
-        """The array with only these axes, which must include all along which it varies."""
-        source, varying = compact(x)
-        return self.broadcast(source, (x.shape.dims[a] for a in axes), map(axes.index, varying))
-
-    def map(
-        self,
-        opcode: str,
-        *operands: Instruction,
-        shape: Shape | None = None,
-        **attrs: Unpack[Attributes],
-    ) -> Instruction:
-        """An elementwise operation that computes each distinct element once."""
-        axes = sorted({axis for x in operands for axis in compact(x)[1]})
-        result = self.op(opcode, *(self.narrow(x, axes) for x in operands), shape=shape, **attrs)
-        return self.broadcast(result, operands[0].shape.dims, axes)
+    @cached_property
+    def position(self) -> dict[Instruction, int]:
+        """Where each instruction was when the computation was last put in order."""
+        return {inst: n for n, inst in enumerate(self.computation.instructions)}
 
     def live(self, opcodes: Collection[str] = (), backwards: bool = False) -> Iterable[Instruction]:
-        """The instructions that were there when the computation was last put in order."""
+        """Those that have a `position`. What is built meanwhile gets the origin of each."""
         instructions = self.computation.instructions
         for inst in reversed(instructions) if backwards else instructions:
             if (not opcodes or inst.opcode in opcodes) and inst in self.users:
                 self.origin = inst.origin
                 yield inst
 
-    def replace(self, old: Instruction, new: Instruction) -> None:
-        assert old.shape == new.shape, f"{old} became {new}"
-        users, self.users[old] = self.users[old], []
-        for user in users:
-            user.operands = [new if operand is old else operand for operand in user.operands]
-        if old is self.computation.root:
-            self.computation.root = new
-        self._attach(new)
-        self.users[new] += users
-        self._release(old)
+    def uses(self, x: Instruction) -> list[Use]:
+        """Of an array, and of its reshapes."""
+        found, views = [], [x]
+        while views:
+            view = views.pop()
+            for user in dict.fromkeys(self.users[view]):
+                if user.opcode == "reshape":
+                    views.append(user)
+                else:
+                    found.append((user, view))
+        return found
 
-    def set_operands(self, inst: Instruction, operands: Sequence[Instruction]) -> None:
-        old, inst.operands = inst.operands, list(operands)
-        for operand in operands:
-            self._attach(operand)
-            self.users[operand].append(inst)
-        for operand in old:
-            self.users[operand].remove(inst)
-        for operand in old:
-            self._release(operand)
-
-    def set_operand(self, inst: Instruction, number: int, operand: Instruction) -> None:
-        self.set_operands(inst, [*inst.operands[:number], operand, *inst.operands[number + 1 :]])
-
-    def attach(self, *values: Instruction) -> None:
-        """Make new instructions part of the computation, before anything uses them."""
-        for value in values:
-            self._attach(value)
-
-    def _attach(self, top: Instruction) -> None:
-        self.has_edited = self._is_unordered = True
-        pending = [] if top in self.users else [top]
-        self.users.setdefault(top, [])
-        while pending:
-            inst = pending.pop()
-            for operand in inst.operands:
-                if operand not in self.users:
-                    pending.append(operand)
-                self.users.setdefault(operand, []).append(inst)
-
-    def _release(self, top: Instruction) -> None:
-        pending = [top]
-        while pending:
-            inst = pending.pop()
-            stays = inst.opcode == "parameter" or inst is self.computation.root
-            if self.users.get(inst) == [] and not stays and not has_effect(inst):
-                del self.users[inst]
-                for operand in inst.operands:
-                    self.users[operand].remove(inst)
-                pending += inst.operands
-
-    @cached_property
-    def _effect_before(self) -> dict[Instruction, Instruction]:
-        effects = filter(has_effect, self.computation.instructions)
-        return {later: earlier for earlier, later in pairwise(effects)}
-
-    def _needs(self, inst: Instruction) -> list[Instruction]:
-        earlier = self._effect_before.get(inst)
-        return [*inst.operands, earlier] if earlier else inst.operands
-
-    @cached_property
-    def position(self) -> dict[Instruction, int]:
-        """Where each instruction was when the computation was last put in order."""
-        return {inst: n for n, inst in enumerate(self.computation.instructions)}
+    def can_overwrite(self, x: Instruction) -> bool:
+        """Whether the array's memory is the computation's own. Other uses may still need it."""
+        x = without_reshapes(x)
+        return x in self.owned if x.opcode == "parameter" else x.opcode not in FILLS
 
     def depends(self, inst: Instruction, on: Instruction) -> bool:
         """Whether one instruction has to wait for another."""
@@ -181,138 +98,122 @@ class Editor(Builder):
             seen.update(found)
             if not self._is_unordered:
                 first = self.position.get(on, -1)
-                found = [x for x in found if self.position.get(x, math.inf) > first]
+                found = [x for x in found if self.position.get(x, first + 1) > first]
             pending += found
         return on in seen
 
-    def finish_edits(self) -> None:
-        """Put the computation in order again."""
+    @cached_property
+    def _effect_before(self) -> dict[Instruction, Instruction]:
+        effects = filter(has_effect, dict.fromkeys(self._in_turn()))
+        return {later: earlier for earlier, later in pairwise(effects)}
+
+    def _needs(self, inst: Instruction) -> list[Instruction]:
+        earlier = self._effect_before.get(inst)
+        return [*inst.operands, earlier] if earlier else inst.operands
+
+    def _in_turn(self) -> list[Instruction]:
+        old = self.computation.instructions
+        return [y for x in old for y in self._in_place_of.get(x, [x]) if y in self.users]
+
+    # Edits
+
+    def replace(self, old: Instruction, new: Instruction) -> None:
+        assert old.shape == new.shape, f"{old} became {new}"
+        self._redirect(old, new)
+        self._release(old)
+
+    def replace_each(self, edit: Callable[[Editor, Instruction], Instruction | None]) -> None:
+        """`edit` sees each instruction with its new operands, and may build what replaces it.
+
+        That may have another shape. The effects that it builds run in place of the old one's.
+        """
+        for inst in self.live():
+            inst.control_predecessors, self.instructions = (), []
+            if new := edit(self, inst):
+                self.attach(*self.instructions)
+                self._in_place_of[inst] = [*self.instructions, new]
+                self._redirect(inst, new)
+                self.remove(inst)
+        self.finish_edits()
+
+    def remove(self, inst: Instruction) -> None:
+        """Even if it has an effect. Nothing may use it."""
+        assert not self.users[inst]
+        self._release(inst, is_forced=True)
+        self.has_edited = self._is_unordered = True
+        self.__dict__.pop("_effect_before", None)
+
+    def become(self, inst: Instruction, like: Instruction) -> None:
+        """Turn an instruction into another operation. It keeps its users, name and place."""
+        assert inst.shape == like.shape, f"{inst} became {like}"
+        inst.opcode, inst.attrs = like.opcode, like.attrs
+        self.set_operands(inst, like.operands)
+
+    def set_operands(self, inst: Instruction, operands: Sequence[Instruction]) -> None:
+        self.attach(*operands)
+        old, inst.operands = inst.operands, list(operands)
+        if inst.opcode == "tuple":
+            inst.shape = tuple_shape(x.shape for x in operands)
+        for operand in operands:
+            self.users[operand].append(inst)
+        for operand in old:
+            self.users[operand].remove(inst)
+        for operand in old:
+            self._release(operand)
+
+    def set_operand(self, inst: Instruction, number: int, operand: Instruction) -> None:
+        self.set_operands(inst, [*inst.operands[:number], operand, *inst.operands[number + 1 :]])
+
+    def substitute(
+        self, users: Iterable[Instruction], new: Mapping[Instruction, Instruction]
+    ) -> None:
+        """Replace some values for some users only."""
+        for user in dict.fromkeys(users):
+            if user in self.users and not new.keys().isdisjoint(user.operands):
+                self.set_operands(user, [new.get(x, x) for x in user.operands])
+
+    def attach(self, *values: Instruction) -> None:
+        """Make new instructions part of the computation, before anything uses them."""
+        self.has_edited = self._is_unordered = True
+        pending = [x for x in dict.fromkeys(values) if x not in self.users]
+        self.users.update((x, []) for x in pending)
+        while pending:
+            inst = pending.pop()
+            for operand in inst.operands:
+                if operand not in self.users:
+                    pending.append(operand)
+                self.users.setdefault(operand, []).append(inst)
+
+    def _redirect(self, old: Instruction, new: Instruction) -> None:
+        users, self.users[old] = self.users[old], []
+        for user in users:
+            user.operands = [new if operand is old else operand for operand in user.operands]
+        if old is self.computation.root:
+            self.computation.root = new
+        self.attach(new)
+        self.users[new] += users
+
+    def _release(self, top: Instruction, is_forced: bool = False) -> None:
+        pending = [top]
+        while pending:
+            inst = pending.pop()
+            stays = inst.opcode == "parameter" or inst is self.computation.root
+            is_forced &= inst is top
+            if self.users.get(inst) == [] and (is_forced or not (stays or has_effect(inst))):
+                del self.users[inst]
+                for operand in inst.operands:
+                    self.users[operand].remove(inst)
+                pending += inst.operands
+
+    def finish_edits(self, wanted: Iterable[Instruction] | None = None) -> None:
+        """Put the computation in its old order, or another. What is new runs when first needed."""
         if not self._is_unordered:
             return
-        computation = self.computation
-        order = in_order([*computation.parameters, *self.live(), computation.root], self._needs)
-        order.remove(computation.root)
-        computation.instructions, self._is_unordered = [*order, computation.root], False
+        computation, root = self.computation, self.computation.root
+        kept = self._in_turn() if wanted is None else (x for x in wanted if x in self.users)
+        order = in_order([*computation.parameters, *kept, root], self._needs)
+        if root.opcode == "tuple" and not self.users[root]:
+            order.append(order.pop(order.index(root)))
+        computation.instructions, self._is_unordered, self._in_place_of = order, False, {}
         self.__dict__.pop("position", None)
         self.summaries = Summaries(self.summaries.ranges)
-
-    def choose(
-        self,
-        test: Instruction,
-        sides: tuple[Sequence[Instruction], Sequence[Instruction]],
-        moved: Collection[Instruction] = (),
-        fallback: bool = False,
-    ) -> list[Instruction]:
-        """The first side's values if the test is true, else the second's.
-
-        What is new, and what is `moved`, is computed only when its side is chosen. A second side
-        that is a `fallback` is there for rare inputs, and is left as it is from now on.
-        """
-        cones = [self._cone(values, moved) for values in sides]
-        wanted = (
-            x
-            for cone, values in zip(cones, sides, strict=True)
-            for x in (*(operand for inst in cone for operand in inst.operands), *values)
-            if x not in cone
-        )
-        taken = list(dict.fromkeys(wanted))
-        branches: list[Computation] = []
-        for cone, values in zip(cones, sides, strict=True):
-            b = Builder(self.origin)
-            local = {x: b.parameter(x.shape, x.name) for x in taken}
-            for inst in cone:
-                is_second_use = bool(branches) and inst in cones[0]
-                like = with_own_bodies(inst) if is_second_use else inst
-                local[inst] = b.clone(like, [local[operand] for operand in inst.operands])
-            branches.append(b.finish(b.op("tuple", *(local[x] for x in values)), "branch"))
-        case = self.op("case", test, *taken, branch_computations=tuple(branches))
-        case.attrs["made_for"] = "fallback" if fallback else "choice"
-        return self.elements(case)
-
-    def _cone(
-        self, values: Sequence[Instruction], moved: Collection[Instruction]
-    ) -> dict[Instruction, None]:
-        def is_wanted(x: Instruction) -> bool:
-            return x not in cone and (x in moved or x not in self.users or x.opcode == "constant")
-
-        cone: dict[Instruction, None] = {}
-        stack = list(filter(is_wanted, values))
-        while stack:
-            if missing := list(filter(is_wanted, stack[-1].operands)):
-                stack += missing
-            else:
-                cone[stack.pop()] = None
-        return cone
-
-    def pass_in(self, control: Instruction, value: Instruction) -> int:
-        """Give a loop or a case one more operand. Returns the number of its parameters."""
-        self.set_operands(control, [*control.operands, value])
-        number = len(control.called[0].parameters)
-        for callee in control.called:
-            _insert_parameter(callee, number, value)
-        return number
-
-    def add_state(self, loop: Instruction, first: Instruction) -> int:
-        """Give a loop one more element of state, which its body leaves alone."""
-        number, body = state_size(loop), loop.attrs["body"]
-        self.set_operands(loop, [*loop.operands[:number], first, *loop.operands[number:]])
-        for callee in loop.called:
-            _insert_parameter(callee, number, first)
-        body.root.operands.append(body.parameters[number])
-        loop.shape = body.root.shape = tuple_shape([*loop.shape.elements, first.shape])
-        return number
-
-    def log(
-        self, loop: Instruction, trips: int, values: Iterable[Instruction]
-    ) -> dict[Instruction, Instruction]:
-        """Make a loop stack some values of its body, with a row for each step."""
-        body, counter = loop.attrs["body"], self.add_state(loop, self.index(0))
-        blank = {x: self.full(x.shape.with_dims((trips, *x.shape.dims)), 0) for x in values}
-        numbers = {x: self.add_state(loop, stack) for x, stack in blank.items()}
-        inner, row = Editor(body, origin=self.origin), body.parameters[counter]
-        inner.set_operand(body.root, counter, inner.op("add", row, inner.index(1)))
-        for x, number in numbers.items():
-            inner.set_operand(body.root, number, inner.with_row(body.parameters[number], row, x))
-        inner.finish_edits()
-        return {x: self.element(loop, number) for x, number in numbers.items()}
-
-    def hand_out(
-        self, case: Instruction, branch: Computation, values: Iterable[Instruction]
-    ) -> dict[Instruction, Instruction]:
-        """Make a case give some values of one branch. They are zero if another is taken."""
-        numbers = {x: n for n, x in enumerate(dict.fromkeys(values), len(case.shape.elements))}
-        case.shape = tuple_shape([*case.shape.elements, *(x.shape for x in numbers)])
-        for each in case.called:
-            inner = Editor(each, origin=self.origin)
-            given = (x if each is branch else inner.full(x.shape, 0) for x in numbers)
-            inner.set_operands(each.root, [*each.root.operands, *given])
-            each.root.shape = case.shape
-            inner.finish_edits()
-        return {x: self.element(case, number) for x, number in numbers.items()}
-
-    def element(self, control: Instruction, index: int) -> Instruction:
-        return self.op("get-tuple-element", control, index=index)
-
-    def with_row(self, stack: Instruction, at: Instruction, x: Instruction) -> Instruction:
-        starts = [at, *[self.index(0)] * x.shape.rank]
-        return self.op("dynamic-update-slice", stack, self.reshape(x, (1, *x.shape.dims)), *starts)
-
-
-def _insert_parameter(computation: Computation, number: int, like: Instruction) -> None:
-    parameter = Instruction("parameter", like.shape, [], {}, like.name, like.origin)
-    computation.parameters.insert(number, parameter)
-    computation.instructions.insert(0, parameter)
-    for n, each in enumerate(computation.parameters):
-        each.attrs["number"] = n
-
-
-def parameters_for(control: Instruction, value: Instruction) -> list[int]:
-    """The numbers of the parameters through which a loop or a case gets a value."""
-    return [n for n, x in enumerate(passed_operands(control)) if x is value]
-
-
-def is_elementwise(inst: Instruction) -> bool:
-    """Whether the operands have the result's dimensions, and are read only at its index."""
-    dims = inst.shape.dims
-    is_array = not inst.shape.is_tuple and inst.opcode != "reshape"
-    return is_array and keeps_position(inst) and all(x.shape.dims == dims for x in inst.operands)

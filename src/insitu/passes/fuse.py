@@ -29,9 +29,9 @@ from insitu.analysis.remaking import is_better_remade
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.attributes import Attributes
 from insitu.hlo.indexing import windows_of
-from insitu.hlo.ir import reachable
-from insitu.hlo.ops import PRODUCTS, has_effect, overwritten_operands
+from insitu.hlo.ops import PRODUCTS, overwritten_operands
 from insitu.machine import Caches
+from insitu.passes.editor import Editor
 from insitu.passes.patterns import without_reshapes
 
 MAX_KERNEL_INSTRUCTIONS = 400
@@ -198,12 +198,9 @@ class _Fuser:
     def run(self) -> None:
         # Kernels copy their members, so none may be edited until all are built.
         bodies = [(k, *_outline(k)) for k in self.choose_kernels() if _needs_fusion(k)]
-        for kernel, body, operands in bodies:
-            _become_fusion(kernel, body, operands)
-        instructions = self.computation.instructions
-        effects = filter(has_effect, instructions)
-        live = reachable([self.computation.root, *self.computation.parameters, *effects])
-        self.computation.instructions = [inst for inst in instructions if inst in live]
+        with Editor(self.computation) as b:
+            for kernel, body, operands in bodies:
+                b.become(kernel.root, _fusion(kernel, body, operands))
 
     def absorb(self, kernel: _Kernel, inst: Instruction) -> None:
         kernel.absorb(inst)
@@ -339,7 +336,7 @@ def _outline(kernel: _Kernel) -> tuple[Computation, list[Instruction]]:
     return b.finish(local[root], f"fused.{root.name}"), operands
 
 
-def _become_fusion(kernel: _Kernel, body: Computation, operands: list[Instruction]) -> None:
+def _fusion(kernel: _Kernel, body: Computation, operands: list[Instruction]) -> Instruction:
     root = kernel.root
     attrs: Attributes = {"kind": "kLoop", "calls": body}
     if kind_of(root) is Kind.UPDATE:
@@ -347,4 +344,4 @@ def _become_fusion(kernel: _Kernel, body: Computation, operands: list[Instructio
         attrs |= {"kind": "kUpdate", "output_to_operand_aliasing": aliasing}
     elif kernel.hero and kernel.hero.opcode in PRODUCTS:
         attrs["kind"] = "kOutput"
-    root.opcode, root.operands, root.attrs = "fusion", operands, attrs
+    return Instruction("fusion", root.shape, operands, attrs, root.name)

@@ -20,6 +20,7 @@ from insitu.hlo.attributes import Attributes
 from insitu.hlo.ir import in_order
 from insitu.hlo.ops import has_effect, overwritten_operands
 from insitu.hlo.shape import Dims
+from insitu.passes.editor import Editor
 from insitu.passes.fuse import MAX_KERNEL_INSTRUCTIONS, FusionLimits, scheduled_computations
 
 MIN_ROW = 16  # A shorter one is better reduced with a row in each lane.
@@ -175,13 +176,15 @@ def _depth(body: Computation) -> int:
 
 
 def _replace(computation: Computation, groups: list[list[Instruction]], needs: Needs) -> None:
-    users, order = computation.users(), _order(groups, needs)
-    made = {}
+    b, order, made = Editor(computation), _order(groups, needs), {}
     for members in groups:
         inside = set(members)
-        results = [x for x in members if not inside.issuperset(users[x])]
-        made[members[-1]] = [_merged(members, results), *results]
-    computation.instructions = [x for unit in order for x in made.get(unit, [unit])]
+        results = [x for x in members if not inside.issuperset(b.users[x])]
+        b.attach(fusion := _merged(members, results))
+        for n, result in enumerate(results):
+            b.become(result, b.element(fusion, n))
+        made[members[-1]] = [fusion, *results]
+    b.finish_edits(x for unit in order for x in made.get(unit, [unit]))
 
 
 def _order(groups: list[list[Instruction]], needs: Needs) -> list[Instruction]:
@@ -195,7 +198,7 @@ def _order(groups: list[list[Instruction]], needs: Needs) -> list[Instruction]:
 
 
 def _merged(members: list[Instruction], results: list[Instruction]) -> Instruction:
-    """One fusion for these. The members that are `results` become its tuple's elements."""
+    """One fusion for these. Its tuple has the members that are `results`."""
     b, local = Builder(members[-1].origin), {}
     operands = list({x: None for member in members for x in member.operands if x not in members})
     for operand in operands:
@@ -208,7 +211,4 @@ def _merged(members: list[Instruction], results: list[Instruction]) -> Instructi
     if updates:
         aliasing = tuple(((n,), (operands.index(x.operands[0]), ())) for n, x in updates)
         attrs |= {"kind": "kUpdate", "output_to_operand_aliasing": aliasing}
-    fusion = Instruction("fusion", root.shape, operands, attrs, members[-1].name, b.origin)
-    for n, result in enumerate(results):
-        result.opcode, result.operands, result.attrs = "get-tuple-element", [fusion], {"index": n}
-    return fusion
+    return Instruction("fusion", root.shape, operands, attrs, members[-1].name, b.origin)

@@ -17,9 +17,10 @@ from insitu.analysis.loops import has_bodies, state_size, step_of
 from insitu.analysis.min_cut import sink_side
 from insitu.analysis.registers import is_small
 from insitu.analysis.stacks import Output, stacked_outputs
+from insitu.analysis.updates import elements_written, is_update
 from insitu.hlo import OPS, Computation, Instruction, Kind, kind_of
-from insitu.passes.editor import Editor, parameters_for
-from insitu.passes.in_place.places import bounded, is_update, written_size
+from insitu.passes.control import add_state, parameters_for, pass_in, withhold
+from insitu.passes.editor import Editor
 
 MIN_BYTES = 16 * 1024  # of all the stacks together, for this to be worth the time
 MIN_SAVING = 1 / 32
@@ -67,7 +68,7 @@ def _work(inst: Instruction) -> float:
     if inst.shape.is_tuple or not inst.operands:
         return math.inf
     if is_update(inst):
-        return written_size(inst) * inst.shape.dtype.bytes
+        return elements_written(inst) * inst.shape.dtype.bytes
     if opcode == "reduce" and is_small(inst.operands[0].shape) and not is_rounded(inst):
         return 2 * inst.operands[0].shape.bytes / OPERATIONS_PER_STORE
     if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) or opcode == "dynamic-slice":
@@ -152,7 +153,7 @@ class _Restacker:
         stacks = self.stacked(kept)
         dropped = {x: row for x, row in self.passed.items() if x is not stacks.get(row)}
         rows = {n: row for x, row in dropped.items() for n in parameters_for(reader, x)}
-        numbers = {x: b.pass_in(reader, source) for x, source in (given | stacks).items()}
+        numbers = {x: pass_in(b, reader, source) for x, source in (given | stacks).items()}
         inner = Editor(body := reader.attrs["body"])
         for number, row in rows.items():
             for read in list(inner.users[body.parameters[number]]):
@@ -164,15 +165,15 @@ class _Restacker:
                     local[x] = local.get(x) or inner.clone(x, [local[o] for o in x.operands])
                 inner.replace(read, local[row])
         inner.finish_edits()
-        for number in rows:
-            b.set_operand(reader, number, b.op("undefined", shape=reader.operands[number].shape))
+        for x in dropped:
+            withhold(b, reader, x)
 
     def counter(
         self, b: Editor, x: Instruction, first: Instruction, place: Instruction
     ) -> Instruction:
         """The value that a counter had in the step that wrote a row."""
         last, step = self.like.update.shape.dims[0] - 1, step_of(self.writer, x.attrs["number"])
-        done = bounded(b, place, 0, last)
+        done = b.bounded(place, 0, last)
         done = b.convert(
             done if self.like.rises else b.op("subtract", b.index(last), done), first.shape.dtype
         )
@@ -183,7 +184,9 @@ class _Restacker:
         b, update = self.b, self.like.update
         found = {row: stack for stack, row in self.stacks.items()}
         blank = {x: x.shape.with_dims((update.shape.dims[0], *x.shape.dims)) for x in values}
-        added = {x: b.add_state(self.writer, b.full(blank[x], 0)) for x in values if x not in found}
+        added = {
+            x: add_state(b, self.writer, b.full(blank[x], 0)) for x in values if x not in found
+        }
         inner = Editor(self.body)
         inner.origin = update.origin
         for x, index in added.items():

@@ -13,7 +13,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from insitu.analysis.access import is_index_grid
-from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.loops import state_size, trip_count
 from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_small, is_view
@@ -23,13 +22,13 @@ from insitu.hlo.attributes import Attributes
 from insitu.hlo.ops import FILLS, READS, UPDATES, WITH_BODIES, has_effect
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.dead_code import remove_dead_code
+from insitu.passes.tidy import value_key
 
 # A rule returns what replaces the instruction, or None to leave it to the next rule.
 Rule = Callable[["Rewriter", Instruction], Instruction | None]
 Rules = Mapping[str, Sequence[Rule]]
 
 MAX_RULE_DEPTH = 24
-_COMPARED_LITERAL_BYTES = 4096
 
 
 def rewrite(module: Module, rules: Rules) -> None:
@@ -168,7 +167,7 @@ class Rewriter(Builder):
             [(condition, test, old_condition.name), (body, root, old_body.name)]
         )
         operands = [results[n] for n in moving] + outside
-        attrs = Attributes(condition=new_condition, body=new_body)
+        attrs = inst.attrs | Attributes(condition=new_condition, body=new_body)
         loop = Instruction("loop", root.shape, operands, attrs, inst.name, inst.origin)
         return self.with_results(results, moving, loop)
 
@@ -212,27 +211,6 @@ def _stays(loop: Instruction, index: int) -> bool:
     if first.opcode == following.opcode == "constant":
         return value_key(first) == value_key(following)
     return bool(following is body.parameters[index])
-
-
-@dataclass(frozen=True)
-class _Same:
-    """Stands for one object, and keeps it alive so that no other can be given its id."""
-
-    id: int
-    kept: object = field(compare=False)
-
-
-def value_key(inst: Instruction) -> Hashable:
-    """Equal for instructions that give the same value."""
-    shape = inst.shape
-    if inst.opcode == "constant":
-        literal, compared = inst.literal, shape.bytes <= _COMPARED_LITERAL_BYTES
-        contents = literal.tobytes() if compared else _Same(id(literal), literal)
-        return shape.dtype, shape.dims, contents
-    attrs: Mapping[str, object] = inst.attrs
-    if inst.opcode == "reduce" and identity_of(combine := inst.attrs["to_apply"]) is not None:
-        attrs = {**attrs, "to_apply": plain_opcode(combine)}  # Each has its own copy.
-    return inst.opcode, shape.dtype, shape.dims, shape.elements, *inst.operands, *attrs.items()
 
 
 def _is_remade(inst: Instruction) -> bool:

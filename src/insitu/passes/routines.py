@@ -9,15 +9,19 @@ from __future__ import annotations
 from insitu.analysis.access import window_of
 from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.registers import is_large
-from insitu.hlo import Builder, Instruction, Kind, kind_of
+from insitu.hlo import Builder, Instruction, Kind, Module, kind_of
 from insitu.hlo.collectives import COLLECTIVES
 from insitu.hlo.ops import has_effect, overwritten_operands
 from insitu.passes.editor import Editor
-from insitu.passes.in_place.chains import uses
 from insitu.passes.patterns import real_axes, without_reshapes
+from insitu.passes.stages import run_stages
 
 
-def call_on_slices(b: Editor) -> None:
+def run_routines_on_slices(module: Module) -> None:
+    run_stages(module, [_call_on_slices])
+
+
+def _call_on_slices(b: Editor) -> None:
     for inst in b.live():
         is_routine = kind_of(inst) is Kind.WHOLE and inst.opcode not in COLLECTIVES
         if not is_routine or overwritten_operands(inst) or has_effect(inst):
@@ -52,7 +56,7 @@ def _can_read(b: Editor, x: Instruction, routine: Instruction) -> bool:
     whole = without_reshapes(x.operands[0])
     if kind_of(whole) not in (Kind.STRUCTURE, Kind.UPDATE, Kind.WHOLE):
         return False
-    return not any(_may_overwrite(*use) and b.depends(routine, use[0]) for use in uses(b, whole))
+    return not any(_may_overwrite(*use) and b.depends(routine, use[0]) for use in b.uses(whole))
 
 
 def _may_overwrite(user: Instruction, x: Instruction) -> bool:
@@ -61,14 +65,14 @@ def _may_overwrite(user: Instruction, x: Instruction) -> bool:
 
 def _update_by(b: Editor, result: Instruction, routine: Instruction) -> Instruction | None:
     """The update that is the only use of a result, if it can be made as early as the routine."""
-    found = uses(b, result)
+    found = b.uses(result)
     if len(found) != 1 or found[0][0].opcode != "dynamic-update-slice":
         return None
     update, view = found[0]
     target, new, *starts = update.operands
     if view is not new or not _is_contiguous(update):
         return None
-    readers = (user for user, _ in uses(b, without_reshapes(target)) if user is not update)
+    readers = (user for user, _ in b.uses(without_reshapes(target)) if user is not update)
     return None if any(b.depends(x, routine) for x in (target, *starts, *readers)) else update
 
 

@@ -11,7 +11,6 @@ from insitu.analysis.registers import is_small
 from insitu.hlo import Instruction
 from insitu.hlo.ops import has_effect
 from insitu.memory.buffers import Buffer, Space
-from insitu.passes.tiling import INDEPENDENT
 from insitu.runtime import thunks as t
 
 MIN_BUSY = 0.75  # With threads idle for longer, they do better to share what is in a tile.
@@ -56,7 +55,7 @@ def _own_buffers(loop: t.WhileThunk, everything: list[t.Thunk], threads: int) ->
 def _is_apart(loop: t.WhileThunk) -> bool:
     """Whether it still has the form that tiling gave it: a count, and results written in place."""
     inst, body = loop.instruction, loop.instruction.attrs["body"]
-    if body.name != INDEPENDENT or has_effect(inst):
+    if not inst.attrs.get("independent_steps") or has_effect(inst):
         return False
     for thunk in t.walk(loop.body):
         if isinstance(thunk, t.RotateThunk) or getattr(thunk, "rotations", None):

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from insitu.hlo import Builder, Computation, Instruction
-from insitu.hlo.builder import Values, build, with_own_bodies
-from insitu.hlo.ir import reachable
+from insitu.hlo.builder import Values, build
 from insitu.hlo.ops import has_effect
 from insitu.passes.active.chunks import MIN_MEMBERS, chunk_size, exceeds, in_chunks, work_of
 from insitu.passes.active.narrowing import Entangled, Members, mask_of
+from insitu.passes.editor import Editor
 
 FEW = 4  # one member in so many
 MIN_WORK_PER_MEMBER = 1000
@@ -28,14 +28,13 @@ class _Side:
 
 def run_sides_for_their_takers(computation: Computation) -> bool:
     """Whether it changed anything."""
-    changed = False
+    editor = Editor(computation)
     for side, selects, work in list(_sides(computation)):
-        if (
-            work_of(replace(computation, instructions=[*work]))
-            >= MIN_WORK_PER_MEMBER * side.mask.shape.size
-        ):
-            changed |= _run_apart(computation, side, selects, work)
-    return changed
+        least = MIN_WORK_PER_MEMBER * side.mask.shape.size
+        if work_of(replace(computation, instructions=[*work])) >= least:
+            with editor:
+                _run_apart(editor, side, selects, work)
+    return editor.has_edited
 
 
 def _sides(computation: Computation) -> Iterator[tuple[_Side, Values, Values]]:
@@ -57,21 +56,19 @@ def _sides(computation: Computation) -> Iterator[tuple[_Side, Values, Values]]:
     return ((side, selects[side], steps[::-1]) for side, steps in work.items())
 
 
-def _run_apart(computation: Computation, side: _Side, selects: Values, work: Values) -> bool:
+def _run_apart(editor: Editor, side: _Side, selects: Values, work: Values) -> None:
     count, inside = side.mask.shape.size, set(work)
     selects = [x for x in selects if x.operands[side.number] in inside]
     outputs = [x.operands[side.number] for x in selects]
     inside |= {y for x in work for y in x.operands if y.opcode == "broadcast"}
-    old = computation.instructions
-    steps = [x for x in old if x in inside]
+    steps = [x for x in editor.computation.instructions if x in inside]
     inputs = list(dict.fromkeys(y for x in steps for y in x.operands if y not in inside))
     if any(x.shape.is_tuple for x in inputs):
-        return False
+        return
 
     def everyone(b: Builder, xs: Values) -> Instruction:
         new = dict(zip(inputs, xs, strict=True))
-        for inst in steps:
-            new[inst] = b.clone(with_own_bodies(inst), [new[x] for x in inst.operands])
+        b.clone_all(steps, new)
         return b.op("tuple", *(new[x] for x in outputs))
 
     whole, members = build((x.shape for x in inputs), everyone, "everyone"), Members()
@@ -79,16 +76,13 @@ def _run_apart(computation: Computation, side: _Side, selects: Values, work: Val
     try:
         members.follow(whole.root.operands, along)
     except Entangled:
-        return False
+        return
     axes = [members.axes.get(x) for x in whole.parameters]
     moved = [*outputs, *(x for x, axis in zip(inputs, axes, strict=True) if axis is not None)]
-    first = min(map(old.index, selects))
-    needed = set(reachable([*inputs, side.mask]))
-    early = [x for x in old[first:] if x in needed]
     if work_of(whole) < MIN_WORK_PER_MOVED_ELEMENT * sum(x.shape.size for x in moved):
-        return False
-    if needed & {*selects} or any(map(has_effect, early)):
-        return False
+        return
+    if any(editor.depends(x, select) for x in (*inputs, side.mask) for select in selects):
+        return
 
     def takers(b: Builder, xs: Values) -> Instruction:
         few = members.narrowed(whole, chunk_size(count))
@@ -106,7 +100,4 @@ def _run_apart(computation: Computation, side: _Side, selects: Values, work: Val
     branches = tuple(build(shapes, way, "members", b.origin) for way in ways)
     case = b.op("case", exceeds(b, mask, count // FEW), mask, *inputs, branch_computations=branches)
     for select, result in zip(selects, b.elements(case), strict=True):
-        select.operands[side.number] = result
-    rest = (x for x in old[first:] if x not in needed)
-    computation.instructions = [*old[:first], *early, *b.instructions, *rest]
-    return True
+        editor.set_operand(select, side.number, result)

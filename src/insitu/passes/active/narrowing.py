@@ -15,7 +15,7 @@ from insitu.hlo.lapack import LapackCall
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.patterns import splat_value
-from insitu.passes.rewrite import value_key
+from insitu.passes.tidy import value_key
 
 Axis = int | None  # along which the members lie, or None in a value that they all share
 

@@ -28,6 +28,7 @@ from insitu.passes.blocks.batching import Batch, inserted, step_axis
 from insitu.passes.blocks.outputs import with_rows
 from insitu.passes.blocks.phases import Phase, Phases
 from insitu.passes.blocks.totals import total
+from insitu.passes.editor import Editor
 from insitu.passes.simplify import simplify
 
 MIN_STEPS, MAX_STEPS, STEP_MULTIPLE = 8, 256, 8
@@ -40,15 +41,18 @@ Values = Sequence[Instruction]
 def run_steps_in_blocks(module: Module, machine: Machine) -> None:
     changed, reorders = False, Options.of(module.attrs).rounding != "strict"
     for computation in module.computations:
-        b = Builder()
-        for inst in computation.instructions:
-            if blocked := _blocked(inst, machine, reorders):
-                inst.operands = blocked.build(b)
-                inst.opcode, inst.attrs, changed = "tuple", {}, True
-            b.add(inst)
-        computation.instructions = b.instructions
+        found = {x: y for x in computation.instructions if (y := _blocked(x, machine, reorders))}
+        if found:
+            Editor(computation).replace_each(partial(_replaced, found))
+            changed = True
     if changed:
         simplify(module)
+
+
+def _replaced(
+    loops: dict[Instruction, _BlockedLoop], b: Editor, x: Instruction
+) -> Instruction | None:
+    return b.op("tuple", *loops[x].build(b)) if x in loops else None
 
 
 def _blocked(inst: Instruction, machine: Machine, reorders: bool) -> _BlockedLoop | None:

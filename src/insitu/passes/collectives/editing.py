@@ -1,30 +1,14 @@
-"""What these passes build with. The rewriter would not do: it never drops an effect."""
+"""What these passes build with."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo import Builder, Instruction
 from insitu.hlo.groups import Groups
 from insitu.hlo.shape import S32, U32, array_shape
-
-Edit = Callable[[Builder, Instruction], Instruction | None]
-
-
-def replace_each(computation: Computation, edit: Edit) -> None:
-    """`edit` sees each instruction with its new operands, and may build what replaces it."""
-    b, replaced = Builder(), dict[Instruction, Instruction]()
-    for inst in computation.instructions:
-        b.origin, inst.control_predecessors = inst.origin, ()
-        inst.operands = [replaced.get(operand, operand) for operand in inst.operands]
-        if new := edit(b, inst):
-            replaced[inst] = new
-        else:
-            b.instructions.append(inst)
-    computation.instructions = b.instructions
-    computation.root = replaced.get(computation.root, computation.root)
 
 
 def redo(b: Builder, inst: Instruction, operands: Sequence[Instruction]) -> Instruction:

@@ -17,10 +17,11 @@ from insitu.hlo.collectives import PERMUTE, grid_of, places_in
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import Dims
 from insitu.options import Options
-from insitu.passes.collectives.editing import by_rank, redo, replace_each
+from insitu.passes.collectives.editing import by_rank, redo
 from insitu.passes.collectives.factors import Cut, Factors
 from insitu.passes.collectives.network import Network
 from insitu.passes.collectives.reductions import is_sum
+from insitu.passes.editor import Editor
 from insitu.passes.expand.narrow_types import summing_type
 
 MAX_EXCHANGE_WINDOWS = 8
@@ -37,15 +38,17 @@ def window_products(module: Module, network: Network) -> None:
 
 
 def _window(computation: Computation, ranks: int, network: Network | None) -> None:
-    users, plans, taken = computation.users(), {}, set[Instruction]()
-    for inst in computation.instructions:
-        for plan in (_plan(inst, users, ranks, feeds) for feeds in (False, True)):
+    b, plans, taken = Editor(computation), {}, set[Instruction]()
+    for inst in b.live():
+        for plan in (_plan(inst, b.users, ranks, feeds) for feeds in (False, True)):
             if plan and taken.isdisjoint(plan.path) and (not network or plan.gain(network) > 0):
                 taken.update(plan.path)
                 plans[plan.dot if plan.feeds_dot else plan.collective] = plan
     if plans:
-        replace_each(computation, lambda b, inst: plans[inst].emit(b) if inst in plans else None)
-        computation.instructions = [x for x in computation.instructions if x not in taken]
+        b.replace_each(lambda b, inst: plans[inst].emit(b) if inst in plans else None)
+        with b:
+            for inst in filter(taken.__contains__, b.live(backwards=True)):
+                b.remove(inst)
 
 
 def _plan(

@@ -15,9 +15,10 @@ from insitu.hlo.infer.checks import require
 from insitu.hlo.ops import AMONG_DEVICES
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import tuple_shape
-from insitu.passes.collectives.editing import by_rank, exchange, own_rank, replace_each
+from insitu.passes.collectives.editing import by_rank, exchange, own_rank
 from insitu.passes.collectives.ragged import exchange_ragged
 from insitu.passes.collectives.shard_map import localise
+from insitu.passes.editor import Editor
 
 MAX_TAG = 32766  # The least that MPI promises, less the one tag that collectives take.
 
@@ -33,7 +34,7 @@ def normalise_collectives(module: Module) -> None:
         localise(module)
     for computation in module.computations:
         if any(inst.opcode in AMONG_DEVICES for inst in computation.instructions):
-            replace_each(computation, lambda b, inst: _Normaliser(b, grid).instruction(inst))
+            Editor(computation).replace_each(lambda b, inst: _Normaliser(b, grid).instruction(inst))
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from insitu.analysis.combiners import plain_opcode
 from insitu.hlo import Builder, Computation, Instruction, Module
 from insitu.hlo.attributes import Padding, Range
 from insitu.hlo.collectives import REDUCING
-from insitu.passes.collectives.editing import exchange, gather, replace_each
+from insitu.passes.collectives.editing import exchange, gather
 from insitu.passes.collectives.network import Network
+from insitu.passes.editor import Editor
 
 MAX_GATHERED_BYTES = 1 << 16  # Up to here one round of whole arrays beats two rounds of blocks.
 MAX_CHAIN = 8
@@ -21,7 +22,7 @@ MAX_CHAIN = 8
 
 def reduce_locally(module: Module, network: Network) -> None:
     for computation in module.computations if "digest" in module.attrs else ():
-        replace_each(computation, partial(_reduce, network))
+        Editor(computation).replace_each(partial(_reduce, network))
 
 
 def is_sum(function: Computation) -> bool:

@@ -6,7 +6,8 @@ from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.collectives import TO_GLOBAL, TO_LOCAL
 from insitu.hlo.infer.checks import require, shapes_of
 from insitu.hlo.meshes import Mesh, Placement, meshes_of, placements_of
-from insitu.passes.collectives.editing import redo, replace_each
+from insitu.passes.collectives.editing import redo
+from insitu.passes.editor import Editor
 
 _NOTES = ("Sharding", "xla.sdy.FuncResultSharding")
 _ADVICE = "hand the function to insitu.jit"
@@ -34,7 +35,7 @@ def localise(module: Module) -> None:
         require(inst, fits, f"is sharded outside a shard_map: {_ADVICE}")
         return b.result(inst, inst.operands) if _target(inst) == TO_LOCAL else None
 
-    replace_each(entry, edit)
+    Editor(entry).replace_each(edit)
     module.aliases = {}
     module.note_signature()
 

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from itertools import islice
+from collections.abc import Collection
 
+from insitu.analysis.loops import control_of
 from insitu.analysis.registers import is_large
+from insitu.analysis.updates import first_version, reads_little, since_common_version
 from insitu.hlo import Instruction
 from insitu.hlo.ops import has_effect
-from insitu.passes.editor import Editor, compact
-from insitu.passes.in_place.chains import (
-    kept_arrays,
-    reads_little,
-    since_common_version,
-    uses,
-    versions,
-)
+from insitu.passes.control import choose
+from insitu.passes.editor import Editor
+from insitu.passes.in_place.chains import kept_arrays
+from insitu.passes.tidy import compact
 
 MIN_ELEMENTS = 512  # Fewer are selected in less time than a mispredicted branch takes.
-MAX_CHAIN = 64
 
 
 def branch_on_scalars(b: Editor) -> None:
@@ -32,55 +28,38 @@ def branch_on_scalars(b: Editor) -> None:
     kept = kept_arrays(b) if by_test else set()
     for selects in by_test.values():
         selects = [x for x in selects if x in b.users]
-        if any(x.shape.size >= MIN_ELEMENTS and _may_keep(b, x) for x in selects):
-            _branch(b, selects, kept)
-
-
-def _is_carried(b: Editor, x: Instruction) -> bool:
-    """A version that is very far from a parameter is taken to be."""
-    chain = list(islice(versions(x), MAX_CHAIN))
-    return len(chain) == MAX_CHAIN or chain[-1] in b.owned
+        if large := [x for x in selects if x in kept and _may_keep(b, x)]:
+            _branch(b, large, [x for x in selects if x not in large])
 
 
 def _may_keep(b: Editor, select: Instruction) -> bool:
     """Whether it chooses between a carried array and another that takes no computing."""
-    sides = select.operands[1:]
-    carried = [x for x in sides if _is_carried(b, x)]
-    others = [x for x in sides if x not in carried]
-    is_at_hand = all(x.opcode in ("broadcast", "parameter", "constant") for x in others)
-    return is_large(select.shape) and bool(carried) and is_at_hand
+    if select.shape.size < MIN_ELEMENTS or not is_large(select.shape):
+        return False
+    others = [x for x in select.operands[1:] if first_version(x) not in b.owned]
+    return len(others) < 2 and all(
+        x.opcode in ("broadcast", "parameter", "constant") for x in others
+    )
 
 
-def _branch(b: Editor, selects: Sequence[Instruction], kept: Collection[Instruction]) -> None:
-    large = [x for x in selects if x in kept and x.shape.size >= MIN_ELEMENTS and _may_keep(b, x)]
-    bodies = {body: None for x in large for body in _bodies_between(x)}
-    # The other results of those loops and branches have to be chosen along with the arrays.
-    small = [x for x in selects if x not in large and any(b.depends(x, body) for body in bodies)]
+def _branch(b: Editor, large: list[Instruction], others: list[Instruction]) -> None:
+    chains = filter(None, (since_common_version(*x.operands[1:]) for x in large))
+    controls = {x.operands[0] for _, xs, ys in chains for x in xs + ys if control_of(x)}
     group: list[Instruction] = []
-    for select in large + small:
+    # The other results of those loops and branches have to be chosen along with the arrays.
+    for select in large + [x for x in others if any(b.depends(x, y) for y in controls)]:
         if not any(b.depends(select, x) or b.depends(x, select) for x in group):
             group.append(select)
-    moved = _only_for(b, group, 1) | _only_for(b, group, 2)
-    if not group or not moved.issuperset(bodies):
-        return
-    b.origin = group[0].origin
-    sides = [[_chosen(b, x, side, group, moved) for x in group] for side in (1, 2)]
-    if all(x in group for values in sides for x in values):
-        return
-    masks = {x.operands[0] for x in group if x.shape.rank}
-    results = b.choose(
-        compact(group[0].operands[0])[0], (sides[0], sides[1]), {*moved, *masks, *group}
-    )
-    for select, result in zip(group, results, strict=True):
-        b.replace(select, result)
-
-
-def _bodies_between(select: Instruction) -> list[Instruction]:
-    """The loops and cases that make one side of a select from the other."""
-    _, first, second = select.operands
-    found = since_common_version(first, second, MAX_CHAIN, through_control=True)
-    steps = found[1] + found[2] if found else []
-    return [step.operands[0] for step in steps if step.opcode == "get-tuple-element"]
+    moved, b.origin = _only_for(b, group, 1) | _only_for(b, group, 2), group[0].origin
+    first, second = ([_chosen(b, x, side, group, moved) for x in group] for side in (1, 2))
+    if moved >= controls and not {*first, *second} <= {*group}:
+        test, masks = (
+            compact(group[0].operands[0])[0],
+            (x.operands[0] for x in group if x.shape.rank),
+        )
+        results = choose(b, test, (first, second), {*moved, *masks, *group})
+        for select, result in zip(group, results, strict=True):
+            b.replace(select, result)
 
 
 def _only_for(b: Editor, group: Collection[Instruction], side: int) -> set[Instruction]:
@@ -115,7 +94,7 @@ def _chosen(
         return b.clone(x, x.operands)
     if x in moved or not is_large(x.shape):
         return x
-    rivals = [user for user, view in uses(b, x) if not reads_little(user, view)]
-    is_free = _is_carried(b, x) and all(user in group or user in moved for user in rivals)
+    rivals = [user for user, view in b.uses(x) if not reads_little(user, view)]
+    is_free = first_version(x) in b.owned and all(user in group or user in moved for user in rivals)
     is_twice = sum(other.operands[side] is x for other in group) > 1
     return x if is_free and not is_twice else select

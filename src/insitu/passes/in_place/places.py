@@ -3,67 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
-from insitu.analysis.combiners import identity_of, plain_opcode
-from insitu.analysis.registers import is_large
-from insitu.analysis.subsets import FRACTION
-from insitu.hlo import Computation, Instruction, Shape
-from insitu.hlo.algebra import (
-    Expr,
-    Index,
-    any_index,
-    clamped,
-    flattened,
-    inside,
-    number,
-    unflattened,
-)
-from insitu.hlo.attributes import Direction
+from insitu.analysis.access import window_of
+from insitu.analysis.updates import SET, way_of
+from insitu.hlo import Computation, Instruction
+from insitu.hlo.algebra import Expr, Index, clamped, number
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import Windows, windows_of
-from insitu.hlo.ops import READS, UPDATES
-from insitu.hlo.shape import PRED, S32, Dims, array_shape, other_axes
+from insitu.hlo.shape import S32, Dims, array_shape, other_axes
 from insitu.passes.editor import Editor
-from insitu.passes.patterns import real_axes, without_ones
 
 MAX_APART = 4  # places of one size. More become one list of boxes.
-SET = "set"  # the way of combining in which the new element replaces the old
-
-
-def is_few(elements: int, whole: Shape) -> bool:
-    return elements * FRACTION <= whole.size
-
-
-def matching_axes(old: Dims, new: Dims) -> dict[int, int] | None:
-    """Where each axis goes, if the dimensions differ only by axes of size 1."""
-    if without_ones(old) != without_ones(new):
-        return None
-    return dict(zip(real_axes(old), real_axes(new), strict=True))
-
-
-def bounded(b: Editor, index: Instruction, low: int, high: int) -> Instruction:
-    """An integer array of any type, clamped, as s32."""
-    if index.shape.dtype.bits < 32:
-        index = b.map("convert", index, shape=array_shape(S32))
-    if index.shape.dtype.kind == "signed":
-        index = b.map("maximum", index, b.full(index.shape, low))
-    index = b.map("minimum", index, b.full(index.shape, high))
-    return index if index.shape.dtype is S32 else b.map("convert", index, shape=array_shape(S32))
-
-
-def all_of(b: Editor, tests: Sequence[Instruction], dims: Dims) -> Instruction:
-    if not tests:
-        return b.full(array_shape(PRED, dims), True)
-    return reduce(lambda x, y: b.map("and", x, y), tests)
-
-
-def within(b: Editor, index: Instruction, greatest: int) -> list[Instruction]:
-    """The tests that an s32 array lies from 0 to `greatest`."""
-    bounds: dict[Direction, int] = {"GE": 0, "LE": greatest} if greatest else {"EQ": 0}
-    return [b.map("compare", index, b.full(index.shape, n), direction=d) for d, n in bounds.items()]
 
 
 @dataclass(frozen=True)
@@ -80,15 +33,12 @@ class Place:
     batch: Dims = ()
     batching: Dims = ()
     drops: bool = False  # A box that does not fit is left out, instead of being moved inside.
+    in_order: bool = False  # Even a GPU must write the boxes one after another.
 
     @property
     def dims(self) -> Dims:
         """Of the array that holds a value for each of the place's elements."""
         return *self.batch, *self.sizes
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.dims)
 
     @property
     def boxes(self) -> int:
@@ -103,76 +53,69 @@ class Place:
         start, slack = self.starts[axis], int(self.drops)
         if start is None or not (self.greatest(axis) or slack):
             return None
-        return bounded(b, start, -slack, self.greatest(axis) + slack)
-
-    def fits(self, b: Editor) -> Instruction:
-        """For each box, whether it is kept."""
-        starts = {axis: self.start(b, axis) for axis in range(len(self.whole)) if self.drops}
-        tests = [t for axis, x in starts.items() if x for t in within(b, x, self.greatest(axis))]
-        return all_of(b, tests, self.batch)
+        return b.bounded(start, -slack, self.greatest(axis) + slack)
 
     def only_where(self, b: Editor, wanted: Instruction) -> Place:
         """The place without the boxes for which a predicate is false. It must have a batch."""
         starts = [self.start(b, axis) for axis in range(len(self.whole))]
-        others = other_axes(len(self.whole), self.batching)
-        axis = max(others, key=lambda axis: starts[axis] is not None)
+        axis = max(other_axes(len(starts), self.batching), key=lambda axis: bool(starts[axis]))
         start = starts[axis] or b.full(array_shape(S32, self.batch), 0)
         starts[axis] = b.map("select", wanted, start, b.full(start.shape, -1))
         return replace(self, starts=tuple(starts), drops=True)
 
     def corner(self, b: Editor, box: Index) -> list[Expr]:
-        """The first index of one box, moved inside the array."""
-        given = (b.summaries.exact.element(x, box) if x else number(0) for x in self.starts)
-        corner = [clamped(start, 0, self.greatest(axis)) for axis, start in enumerate(given)]
-        return [
-            box[self.batching.index(n)] if n in self.batching else x for n, x in enumerate(corner)
-        ]
+        """The first index of one box, as it is given."""
+        corner = [b.summaries.exact.element(x, box) if x else number(0) for x in self.starts]
+        for axis, x in zip(self.batching, box, strict=False):
+            corner[axis] = x
+        return corner
 
-    def holds(self, b: Editor, x: Instruction) -> Expr:
-        """Whether any element of an array is in the place."""
-        index = unflattened(flattened(any_index(x.shape.dims), x.shape.dims), self.whole)
-        box = (*(index[axis] for axis in self.batching), *any_index(self.batch[-1:], "boxes"))
-        return inside(list(map(Expr.__sub__, index, self.corner(b, box))), self.sizes)
+    def index(self, b: Editor, element: Index) -> Index:
+        """In the array, of an index into `dims`. Every box is moved inside."""
+        box, offsets = element[: len(self.batch)], element[len(self.batch) :]
+        corner = (clamped(x, 0, self.greatest(n)) for n, x in enumerate(self.corner(b, box)))
+        return tuple(map(Expr.__add__, corner, offsets))
 
     def take(self, b: Editor, x: Instruction) -> Instruction:
-        """The elements of an array that are in the place."""
+        """The elements in the place, of an array that has the size of `whole`."""
+        x = b.reshape(x, self.whole)
         if not self.batch:
             return b.dynamic_slice(x, [start or b.index(0) for start in self.starts], self.sizes)
         indices, w = self._indices(b)
         taken = b.op("gather", x, indices, **w.attributes("gather") | {"slice_sizes": self.sizes})
         return b.reshape(taken, self.dims)
 
-    def put(self, b: Editor, x: Instruction, values: Instruction, way: str = SET) -> Instruction:
-        """An array with its elements in the place replaced, or combined with the values."""
-        if not self.batch:
-            new = values if way == SET else b.map(way, self.take(b, x), values)
-            return b.op("dynamic-update-slice", x, new, *(s or b.index(0) for s in self.starts))
-        scalars = [x.shape.with_dims(())] * 2
-        return self.combine(
-            b, x, values, build(scalars, lambda c, xs: xs[1] if way == SET else c.op(way, *xs), way)
-        )
-
-    def combine(
-        self, b: Editor, x: Instruction, values: Instruction, by: Computation
+    def put(
+        self, b: Editor, x: Instruction, values: Instruction, way: str | Computation = SET
     ) -> Instruction:
+        """The array with its elements in the place replaced, or combined with the values."""
+        view = b.reshape(x, self.whole)
+        if not self.batch:
+            new = values if way == SET else b.map(str(way), self.take(b, x), values)
+            view = b.op("dynamic-update-slice", view, new, *(s or b.index(0) for s in self.starts))
+            return b.reshape(view, x.shape.dims)
+        if isinstance(name := way, str):
+            scalars = [x.shape.with_dims(())] * 2
+            way = build(scalars, lambda c, xs: xs[1] if name == SET else c.op(name, *xs), name)
+        assert isinstance(way, Computation)
         indices, w = self._indices(b)
         values = b.reshape(values, [*self.batch, *(self.sizes[axis] for axis in w.spanned_axes)])
-        return b.op("scatter", x, indices, values, **w.attributes("scatter") | {"to_apply": by})
+        attrs = w.attributes("scatter") | {"to_apply": way, "in_order": self.in_order}
+        return b.reshape(b.op("scatter", view, indices, values, **attrs), x.shape.dims)
 
     def _indices(self, b: Editor) -> tuple[Instruction, Windows]:
         rank, count = len(self.whole), len(self.batch)
-        given = {axis: x for axis, x in enumerate(self.starts) if x}
-        if not given:
-            given = {other_axes(rank, self.batching)[0]: b.full(array_shape(S32, self.batch), 0)}
-        elif len({x.shape.dtype for x in given.values()}) > 1:
-            given = {axis: bounded(b, x, -1, self.greatest(axis) + 1) for axis, x in given.items()}
-        columns = [b.reshape(x, (*self.batch, 1)) for x in given.values()]
-        dropped = tuple(a for a in other_axes(rank, self.batching) if self.sizes[a] == 1)
-        spanned = tuple(range(count, count + rank - len(dropped) - len(self.batching)))
+        others, given = other_axes(rank, self.batching), dict(enumerate(self.starts))
+        starts = {axis: x for axis, x in given.items() if x}
+        if len({x.shape.dtype for x in starts.values()}) > 1:
+            starts = {axis: b.bounded(x, -1, self.greatest(axis) + 1) for axis, x in starts.items()}
+        starts = starts or {others[0]: b.full(array_shape(S32, self.batch), 0)}
+        dropped = tuple(axis for axis in others if self.sizes[axis] == 1)
+        spanned = tuple(range(count, count + len(others) - len(dropped)))
         batching = tuple(sorted(self.batching))
         steps = tuple(map(self.batching.index, batching))
-        w = Windows(spanned, dropped, tuple(given), batching, steps, count, rank, count + 1)
-        return b.concatenate(columns, count), w
+        w = Windows(spanned, dropped, tuple(starts), batching, steps, count, rank, count + 1)
+        return b.concatenate([b.reshape(x, (*self.batch, 1)) for x in starts.values()], count), w
 
 
 @dataclass(frozen=True)
@@ -183,47 +126,27 @@ class Write:
     values: Instruction
     way: str = SET
 
-    def onto(self, b: Editor, x: Instruction) -> Instruction:
-        return self.place.put(b, x, self.values, self.way)
+    @property
+    def parts(self) -> list[Instruction]:
+        return [*filter(None, self.place.starts), self.values]
+
+    def mapped(self, change: Callable[[Instruction], Instruction]) -> Write:
+        """With other `parts`, which may list another number of boxes."""
+        starts, values = tuple(x and change(x) for x in self.place.starts), change(self.values)
+        batch = values.shape.dims[: len(self.place.batch)]
+        return Write(replace(self.place, starts=starts, batch=batch), values, self.way)
 
 
-def _way_of(combine: Computation) -> str | None:
-    if combine.root is combine.parameters[1]:
-        return SET
-    return None if identity_of(combine) is None else plain_opcode(combine)
-
-
-def is_update(inst: Instruction) -> bool:
-    """Whether the instruction has a `Write`."""
-    if inst.opcode not in UPDATES or not is_large(inst.shape):
-        return False
-    if inst.opcode == "scatter":
-        return bool(_way_of(inst.attrs["to_apply"]) and windows_of(inst).start_axes)
-    return True
-
-
-def is_read(inst: Instruction) -> bool:
-    """Whether the instruction takes a few elements of a large array, and has a `Place`."""
-    if inst.opcode not in READS or not is_large(inst.operands[0].shape):
-        return False
-    if inst.opcode == "slice" and any(r.stride != 1 for r in inst.attrs["slice"]):
-        return False
-    if inst.opcode == "gather" and not windows_of(inst).start_axes:
-        return False
-    return is_few(inst.shape.size, inst.operands[0].shape)
-
-
-def written_size(update: Instruction) -> int:
-    return update.operands[1 + (update.opcode == "scatter")].shape.size
+def written(b: Editor, x: Instruction, writes: Iterable[Write]) -> Instruction:
+    return reduce(lambda x, write: write.place.put(b, x, write.values, write.way), writes, x)
 
 
 def write_of(b: Editor, update: Instruction) -> Write:
+    place = place_of(b, update)
     if update.opcode != "scatter":
-        return Write(place_of(b, update), update.operands[1])
-    place, way = place_of(b, update), _way_of(update.attrs["to_apply"])
-    assert way
+        return Write(place, update.operands[1])
     values = b.transpose(update.operands[2], _batch_first(windows_of(update)))
-    return Write(place, b.reshape(values, place.dims), way)
+    return Write(place, b.reshape(values, place.dims), way_of(update) or SET)
 
 
 def as_result_of(b: Editor, read: Instruction, values: Instruction) -> Instruction:
@@ -237,29 +160,19 @@ def as_result_of(b: Editor, read: Instruction, values: Instruction) -> Instructi
 
 def place_of(b: Editor, inst: Instruction) -> Place:
     whole = inst.operands[0].shape.dims
-    if inst.opcode in ("gather", "scatter"):
-        return _scattered_place(b, inst)
-    if inst.opcode == "slice":
-        starts, sizes = [b.index(r.start) for r in inst.attrs["slice"]], inst.shape.dims
-    elif inst.opcode == "dynamic-slice":
-        starts, sizes = inst.operands[1:], inst.shape.dims
-    else:
-        starts, sizes = inst.operands[2:], inst.operands[1].shape.dims
-    return box(whole, sizes, dict(enumerate(starts)))
-
-
-def padded_place(b: Editor, pad: Instruction) -> Place | None:
-    """Where a `pad` puts its operand, if all of that lands in one small box."""
-    x, padding = pad.operands[0], pad.attrs["padding"]
-    if any(p.low < 0 or p.high < 0 or p.interior for p in padding):
-        return None
-    starts = {axis: b.index(p.low) for axis, p in enumerate(padding)}
-    return box(pad.shape.dims, x.shape.dims, starts) if is_few(x.shape.size, pad.shape) else None
-
-
-def box(whole: Dims, sizes: Dims, starts: Mapping[int, Instruction | None]) -> Place:
-    axes = range(len(whole))
-    return Place(whole, sizes, tuple(starts.get(a) if sizes[a] < whole[a] else None for a in axes))
+    if window := window_of(inst):
+        starts = (x if isinstance(x, Instruction) else b.index(x) if x else None for x in window[0])
+        return Place(whole, window[1], tuple(starts))
+    w, indices, drops = windows_of(inst), inst.operands[1], inst.opcode == "scatter"
+    sizes = w.sizes((inst.operands[2] if drops else inst).shape.dims)
+    order, batching = _indices_order(w), tuple(sorted(w.operand_batching))
+    boxes = math.prod(indices.shape.dims[axis] for axis in order[len(batching) :])
+    batch = (*(whole[axis] for axis in batching), boxes)
+    vectors = b.transpose(indices, order + other_axes(w.indices_rank, order))
+    column = partial(b.slice_axis, b.reshape(vectors, (*batch, len(w.start_axes))), len(batch))
+    given = {axis: b.reshape(column(n, n + 1), batch) for n, axis in enumerate(w.start_axes)}
+    every = tuple(map(given.get, range(len(whole))))
+    return Place(whole, sizes, every, batch, batching, drops, inst.attrs.get("in_order", False))
 
 
 def _batch_first(w: Windows) -> Dims:
@@ -268,26 +181,8 @@ def _batch_first(w: Windows) -> Dims:
 
 
 def _indices_order(w: Windows) -> Dims:
-    stepping = [
-        axis for _, axis in sorted(zip(w.operand_batching, w.indices_batching, strict=True))
-    ]
+    stepping = [n for _, n in sorted(zip(w.operand_batching, w.indices_batching, strict=True))]
     return *stepping, *(axis for axis in w.indices_axes if axis not in stepping)
-
-
-def _scattered_place(b: Editor, inst: Instruction) -> Place:
-    w, (x, indices), drops = windows_of(inst), inst.operands[:2], inst.opcode == "scatter"
-    sizes = w.sizes((inst.operands[2] if drops else inst).shape.dims)
-    order, batching = _indices_order(w), tuple(sorted(w.operand_batching))
-    listed = math.prod(indices.shape.dims[axis] for axis in order[len(batching) :])
-    batch = (*(x.shape.dims[axis] for axis in batching), listed)
-    vectors = b.transpose(indices, order + other_axes(w.indices_rank, order))
-    vectors = b.reshape(vectors, (*batch, len(w.start_axes)))
-    starts = {
-        axis: b.reshape(b.slice_axis(vectors, len(batch), n, n + 1), batch)
-        for n, axis in enumerate(w.start_axes)
-    }
-    every = tuple(map(starts.get, range(x.shape.rank)))
-    return Place(x.shape.dims, sizes, every, batch, batching, drops)
 
 
 def merged(b: Editor, places: Iterable[Place]) -> list[Place]:
@@ -295,22 +190,18 @@ def merged(b: Editor, places: Iterable[Place]) -> list[Place]:
     groups: dict[tuple[Dims, Dims], list[Place]] = {}
     for place in dict.fromkeys(places):
         groups.setdefault((place.sizes, place.batching), []).append(place)
-    return [
-        x
-        for group in groups.values()
-        for x in ([listed(b, group)] if sum(p.boxes for p in group) > MAX_APART else group)
-    ]
+    many = [sum(place.boxes for place in group) > MAX_APART for group in groups.values()]
+    pairs = zip(groups.values(), many, strict=True)
+    return [x for group, is_many in pairs for x in ([listed(b, group)] if is_many else group)]
 
 
 def listed(b: Editor, places: Sequence[Place]) -> Place:
+    """One place for some that differ only in their lists of boxes."""
     first, starts = places[0], list[Instruction | None]()
     for axis in range(len(first.whole)):
         given = [(place.start(b, axis), place.batch or (1,)) for place in places]
-        parts = [
-            b.reshape(x, dims) if x else b.full(array_shape(S32, dims), 0) for x, dims in given
-        ]
-        starts.append(
-            b.concatenate(parts, len(first.batching)) if any(x for x, _ in given) else None
-        )
+        parts = [b.reshape(x, n) if x else b.full(array_shape(S32, n), 0) for x, n in given]
+        is_moving = any(x for x, _ in given)
+        starts.append(b.concatenate(parts, len(first.batching)) if is_moving else None)
     batch = (*first.batch[:-1], sum(place.boxes for place in places))
-    return replace(first, starts=tuple(starts), batch=batch)
+    return replace(first, starts=tuple(starts), batch=batch, drops=any(p.drops for p in places))

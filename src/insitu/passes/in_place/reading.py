@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import product
 
 from insitu.analysis.subsets import variables_of
 from insitu.analysis.summaries import has_index_rule
-from insitu.hlo import DType, Instruction, Kind, kind_of
+from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo import algebra as a
 from insitu.hlo.algebra import Expr, Index
-from insitu.hlo.attributes import Direction
-from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.index_rules import Read
-from insitu.hlo.shape import PRED, S32, S64, U64, Dims, array_shape
+from insitu.hlo.shape import S32, S64, Dims
 from insitu.passes.contraction import sum_of_products
 from insitu.passes.editor import Editor
+from insitu.passes.expressions import Expressions, type_for
 from insitu.passes.in_place.places import Place
 from insitu.passes.patterns import map_scalars
 
@@ -28,11 +26,10 @@ MAX_PAIRS_EACH = 32  # of an element and a box, for each of either
 
 @dataclass
 class Scratch:
-    """An array that may be written at the `places`, by what has its elements in the same order."""
+    """An array that the `users` may write at the places that are read. They have its order."""
 
     array: Instruction
     users: Collection[Instruction]
-    confined: Mapping[Instruction, Sequence[Place]]  # results of replays, and all that they touch
 
 
 def read_at(
@@ -43,11 +40,9 @@ def read_at(
     scratch: Scratch | None = None,
 ) -> Instruction:
     """The array may have other dimensions than the place's, if it has the same size."""
-    variables = a.any_index(place.dims, "place")
-    corner = place.corner(b, variables[: len(place.batch)])
-    index = map(Expr.__add__, corner, variables[len(place.batch) :])
-    view = b.reshape(x, place.whole)
-    return Reader(b, variables, {*unmade, view} - ({x} - {*unmade}), scratch).at(view, tuple(index))
+    variables, view = a.any_index(place.dims, "place"), b.reshape(x, place.whole)
+    reader = Reader(b, variables, {*unmade, view} - ({x} - {*unmade}), scratch)
+    return reader.at(view, place.index(b, variables))
 
 
 def tries_pairs(boxes: int, elements: int) -> bool:
@@ -76,8 +71,8 @@ def _own_variable(x: Expr, index: Index) -> Expr | None:
     return max(free, key=lambda v: v.count, default=None)
 
 
-class Reader:
-    """Gives arrays with an axis for each variable. It computes those in `unmade` from operands."""
+class Reader(Expressions):
+    """It computes the arrays that are `unmade` from their operands, and takes from the others."""
 
     def __init__(
         self,
@@ -86,8 +81,8 @@ class Reader:
         unmade: Collection[Instruction] = (),
         scratch: Scratch | None = None,
     ) -> None:
-        self.b, self.variables, self.unmade, self.scratch = b, variables, unmade, scratch
-        self.dims = tuple(x.count for x in variables)
+        super().__init__(b, variables)
+        self.unmade, self.scratch = unmade, scratch
         self.known: dict[tuple[Instruction, Index], Instruction] = {}
 
     def at(self, x: Instruction, index: Index) -> Instruction:
@@ -116,8 +111,6 @@ class Reader:
         b = self.b
         if x.opcode == "iota":
             return self.integer(index[x.attrs["iota_dimension"]], x.shape.dtype)
-        if self.scratch and x in self.scratch.confined and x in self.unmade:
-            return self._in_scratch(x, index, self.at(x.operands[0].operands[1], index))
         if not reads:
             return self.take(x, index)
         if kind_of(x) is Kind.REDUCTION:
@@ -150,34 +143,19 @@ class Reader:
                 (new,) = map_scalars(b, x.called[0], [values, self.at(updates, tuple(at))])
                 values = b.map("select", self.test(when), new, values)
             return values
-        is_lent = self.scratch and x in self.scratch.users
-        if not is_lent and tries_pairs(count, size):
+        lent = self.scratch if self.scratch and x in self.scratch.users else None
+        if not lent and tries_pairs(count, size):
             wide = Reader(b, read.over + self.variables, self.unmade)
             own = wide.integer(a.flattened(self.variables, self.dims), S32)
             hits = b.map("select", wide.test(read.when), own, b.full(own.shape, -1))
-            place = Place((size,), (1,), (b.reshape(hits, [count * size]),), (count * size,))
-            new = b.reshape(wide.at(updates, read.at), place.dims)
-            return b.reshape(
-                place.combine(b, b.reshape(values, [size]), new, x.called[0]), self.dims
+            starts, in_order = (b.reshape(hits, [count * size]),), x.attrs.get("in_order", False)
+            place = Place((size,), (1,), starts, (count * size,), in_order=in_order)
+            return place.put(
+                b, values, b.reshape(wide.at(updates, read.at), place.dims), x.called[0]
             )
-        return self._in_scratch(x, index, values)
-
-    def _in_scratch(self, x: Instruction, index: Index, before: Instruction) -> Instruction:
-        """Update an array of which only these elements count, so that nothing need fill it."""
-        b, lent = self.b, self.scratch if self.scratch and x in self.scratch.users else None
-        places, maker = self.scratch.confined.get(x, ()) if self.scratch else (), x.operands[0]
-        writes = [(p, read_at(b, p, maker.operands[1], self.unmade, self.scratch)) for p in places]
-        array = b.reshape(lent.array, x.shape.dims) if lent else b.op("undefined", shape=x.shape)
-        for place, values in writes:
-            array = b.reshape(place.put(b, b.reshape(array, place.whole), values), x.shape.dims)
-        array = self.put(array, index, before)
-        if x.opcode == "scatter":
-            array = b.clone(x, [array, *x.operands[1:]])
-        else:
-            array = b.clone(
-                x,
-                [b.clone(with_own_bodies(maker), [maker.operands[0], array, *maker.operands[2:]])],
-            )
+        # Only these elements of the array count, so nothing need fill it.
+        array = b.reshape(lent.array, x.shape.dims) if lent else b.undefined(x.shape)
+        array = b.clone(x, [self.put(array, index, values), *x.operands[1:]])
         if lent:
             lent.array = array
         return self.take(array, index)
@@ -211,7 +189,7 @@ class Reader:
             if x.number == 0 or axis in steps.values():
                 return None
             x = _unclamped(x, greatest) if clamps or not batch else x
-            values = self.b.narrow(self.integer(x, _type_for(x)), sorted(axes))
+            values = self.b.narrow(self.integer(x, type_for(x)), sorted(axes))
             return self.b.reshape(self.b.transpose(values, map(sorted(axes).index, axes)), batch)
 
         place = Place(whole, sizes, tuple(map(start, range(rank))), batch, tuple(steps.values()))
@@ -240,92 +218,6 @@ class Reader:
         return place.put(
             b, x, b.op("reverse", values, dimensions=backwards) if backwards else values
         )
-
-    # Expressions
-
-    def integer(self, x: Expr, dtype: DType) -> Instruction:
-        """It wraps around if the type cannot hold it."""
-        b, shape = self.b, array_shape(dtype, self.dims)
-        if x.build is a.linear:
-            terms = [self._scaled(atom, k, dtype) for atom, k in x.terms.items()]
-            terms += [b.full(shape, a.wrapped(a.number(x.offset), dtype).number)] * bool(
-                x.offset or not terms
-            )
-            return reduce(lambda p, q: b.map("add", p, q), terms)
-        value = self._atom(x, _type_for(x))
-        return value if value.shape.dtype is dtype else b.map("convert", value, shape=shape)
-
-    def _scaled(self, atom: Expr, k: int, dtype: DType) -> Instruction:
-        value = self.integer(atom, dtype)
-        return value if k == 1 else self.b.map("multiply", value, self.integer(a.number(k), dtype))
-
-    def _atom(self, x: Expr, dtype: DType) -> Instruction:
-        b, args = self.b, x.args
-        if x.build is a.variable:
-            axis = self.variables.index(x)
-            return b.broadcast(b.iota(array_shape(dtype, (x.count,)), 0), self.dims, [axis])
-        if x.build is a.load:
-            return self.at(args[0], a.unflattened(args[1], args[0].shape.dims))
-        if x.build is a.wrapped:
-            return self.integer(*args)
-        if x.build is a.maximum:
-            return b.map("maximum", *(self.integer(each, _type_for(*args)) for each in args))
-        if x.build is a.select:
-            return b.map(
-                "select", self.test(args[0]), *(self.integer(side, dtype) for side in args[1:])
-            )
-        if x.build is not a.quotient:
-            return self.test(x)
-        return self._quotient(*args)
-
-    def _quotient(self, x: Expr, divisor: int) -> Instruction:
-        b, below = self.b, min(x.low // divisor, 0)
-        shifted = x - below * divisor
-        dtype = _type_for(x, a.number(divisor))
-
-        def apply(opcode: str, value: Instruction, number: int) -> Instruction:
-            return b.map(opcode, value, self.integer(a.number(number), dtype))
-
-        if divisor.bit_count() == 1:
-            opcode = "shift-right-arithmetic" if dtype.kind == "signed" else "shift-right-logical"
-            return apply(opcode, self.integer(x, dtype), divisor.bit_length() - 1)
-        dtype = _type_for(x, shifted, a.number(divisor))
-        if a.wrapped(shifted, dtype) is shifted:  # Division rounds towards zero.
-            return apply("add", apply("divide", self.integer(shifted, dtype), divisor), below)
-        signs = apply("shift-right-arithmetic", value := self.integer(x, dtype), dtype.bits - 1)
-        return b.map("xor", apply("divide", b.map("xor", value, signs), divisor), signs)
-
-    def test(self, x: Expr) -> Instruction:
-        b = self.b
-        if x.build is a.holds:
-            return self._compared("GE", x.args[0])
-        if x.build is not a.both:
-            is_negated = x.build is a.linear and x.terms and (~x).build is not a.linear
-            if is_negated:
-                return b.map("not", self.test(~x))
-            value = self.integer(x, S32) if x.build is a.linear else self._atom(x, S32)
-            return b.map("convert", value, shape=array_shape(PRED))
-        tests, left = [], list(x.args)
-        while left:
-            part = left.pop()
-            if part.build is a.holds and (other := a.holds(-part.args[0])) in left:
-                left.remove(other)
-                tests.append(self._compared("EQ", part.args[0]))
-            else:
-                tests.append(self.test(part))
-        return reduce(lambda p, q: b.map("and", p, q), tests)
-
-    def _compared(self, direction: Direction, gap: Expr) -> Instruction:
-        """With zero. Its two sides need fewer bits than their difference."""
-        left = a.linear(0, {atom: k for atom, k in gap.terms.items() if k > 0})
-        left += gap.offset if not left.terms else 0
-        sides = [self.integer(x, _type_for(left, left - gap)) for x in (left, left - gap)]
-        return self.b.map("compare", *sides, direction=direction)
-
-
-def _type_for(*xs: Expr) -> DType:
-    fitting = (t for t in (S32, S64, U64) if all(a.wrapped(x, t) is x for x in xs))
-    return next(fitting, S64)
 
 
 def _unclamped(x: Expr, greatest: int) -> Expr:

@@ -1,54 +1,55 @@
-"""Proves that changing some members of a batch changes no result.
+"""Proves that changing the inactive part of a batch changes no result.
 
-`vmap` runs both sides of a branch on every member, and selects afterwards. So what a side does for
-the members that do not take it is *idle*: it may be anything, provided that it reaches no other
-member and that a select drops it.
+`vmap` runs both sides of a branch on the whole batch, and selects afterwards. So what a side does
+where it is not taken may be anything, provided that it stays there and that a select drops it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from insitu.analysis.axes import axis_in_result
 from insitu.analysis.combiners import plain_opcode
 from insitu.analysis.loops import has_bodies, passed_operands, result_bodies, state_size
 from insitu.hlo import Computation, Instruction
+from insitu.hlo.algebra import Expr, any_index, implies
+from insitu.hlo.ir import in_order
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import Dims
-from insitu.passes.in_place.selectors import Selector
-from insitu.passes.patterns import real_axes, splat_value
-from insitu.passes.rewrite import value_key
+from insitu.passes.editor import Editor
+from insitu.passes.patterns import splat_value
+from insitu.passes.tidy import compact
 
-Use = tuple[Instruction, int]  # an instruction, and the number of one of its operands or results
-
-
-class Members(NamedTuple):
-    """Those for which an array has one of some values."""
-
-    array: Instruction
-    values: frozenset[int]
+Operand = tuple[Instruction, int]  # an instruction, and the number of an operand or a result
 
 
-def members_of(test: Instruction, outcome: bool) -> tuple[Members, Dims]:
-    """The members for which a predicate has this outcome, and its axes that tell them apart."""
-    selector = Selector.behind(test)
-    values = frozenset(n for n in selector.numbers() if selector.result(test, n) == outcome)
-    axes = tuple(selector.axes[axis] for axis in real_axes(selector.array.shape.dims))
-    return Members(selector.array, values), axes
+def batch_axes(test: Instruction) -> Dims:
+    return tuple(axis for axis in compact(test)[1] if test.shape.dims[axis] != 1)
+
+
+def _element(b: Editor, test: Instruction, axes: Dims) -> Expr:
+    """With variables for the batch's axes that are the same wherever those lie."""
+    dims = test.shape.dims
+    own = dict(zip(axes, any_index(tuple(dims[axis] for axis in axes), "batch"), strict=True))
+    return b.summaries.exact.element(test, tuple(own.get(*x) for x in enumerate(any_index(dims))))
+
+
+def takers(b: Editor, select: Instruction, side: int, axes: Dims) -> Expr:
+    """Where in a batch a select takes its operand 1 or 2."""
+    test = _element(b, select.operands[0], axes)
+    return test if side == 1 else ~test
 
 
 class _EscapeError(Exception):
-    """The change may reach a member that is not idle, a result or an effect."""
+    """The change may reach an active part of the batch, a result or an effect."""
 
 
-class Change:
-    """How far it spreads when some operands, `seeds`, change in all but the `active` members."""
+class Taint:
+    """How far it spreads when some operands, `seeds`, change wherever they are not `active`."""
 
-    def __init__(self, computation: Computation, active: Members, seeds: Mapping[Use, Dims]):
-        self.computation, self.active, self.seeds = computation, active, seeds
-        self.axes: dict[Instruction | Use, Dims] = {}  # of the members, in each changed array
+    def __init__(self, b: Editor, active: Expr, seeds: Mapping[Operand, Dims]) -> None:
+        self.b, self.active, self.seeds = b, active, seeds
+        self.axes: dict[Instruction | Operand, Dims] = {}  # of the batch, in each changed array
         self.steered: set[Instruction] = set()  # the loops whose conditions it changes
 
     def is_harmless(self) -> bool:
@@ -56,19 +57,18 @@ class Change:
             count = -1
             while count < len(self.axes):  # A loop hands it from one step to the next.
                 count = len(self.axes)
-                self._follow(self.computation)
+                self._follow(self.b.computation)
         except _EscapeError:
             return False
-        return self.axes.keys().isdisjoint(self.computation.root.operands)
+        return self.axes.keys().isdisjoint(self.b.computation.root.operands)
 
-    def _note(self, changed: Instruction | Use, axes: Dims | None) -> None:
+    def _note(self, changed: Instruction | Operand, axes: Dims | None) -> None:
         if axes is not None and self.axes.setdefault(changed, axes) != axes:
             raise _EscapeError
 
     def _given(self, inst: Instruction, number: int) -> Dims | None:
         seeded = self.seeds.get((inst, number))
-        axes = self.axes.get(inst.operands[number], seeded)
-        if seeded not in (None, axes):
+        if seeded not in (None, axes := self.axes.get(inst.operands[number], seeded)):
             raise _EscapeError
         return axes
 
@@ -81,16 +81,16 @@ class Change:
                 self._note(inst, self.axes.get((whole, inst.attrs["index"]), self.axes.get(whole)))
             elif inst is not computation.root:
                 for number in range(len(inst.operands)):
-                    if (axes := self._given(inst, number)) and not self._drops(inst, number, axes):
-                        self._note(inst, _carried_over(inst, number, axes))
+                    if axes := self._given(inst, number):
+                        self._pass_on(inst, number, axes)
 
-    def _drops(self, inst: Instruction, number: int, axes: Dims) -> bool:
-        """Whether this is a side of a select that only active members take."""
-        if inst.opcode != "select" or number == 0:
-            return False
-        takers, along = members_of(inst.operands[0], number == 1)
-        is_related = takers.array is self.active.array and along == axes
-        return is_related and takers.values <= self.active.values
+    def _pass_on(self, inst: Instruction, number: int, axes: Dims) -> None:
+        is_side = inst.opcode == "select" and number > 0
+        if not (is_side and implies(takers(self.b, inst, number, axes), self.active)):
+            moved = (axis_in_result(inst, number, axis) for axis in axes)
+            self._note(inst, found := tuple(axis for axis in moved if axis is not None))
+            if len(found) < len(axes):
+                raise _EscapeError
 
     def _enter(self, control: Instruction) -> None:
         is_loop = control.opcode == "loop"
@@ -110,43 +110,29 @@ class Change:
             self._steer(control)
 
     def _steer(self, loop: Instruction) -> None:
-        """Each member may take another number of steps, if it stands still once it is done."""
-        if loop not in self.steered and (has_effect(loop) or not _stops_each_member(loop)):
+        """Each part of a batch may take another number of steps, if it stands still once done."""
+        if loop not in self.steered and (
+            has_effect(loop) or not _is_batched(self.b.inside(loop.attrs["body"]), loop)
+        ):
             raise _EscapeError
         self.steered.add(loop)
 
 
-def _carried_over(inst: Instruction, number: int, axes: Dims) -> Dims:
-    moved = [axis_in_result(inst, number, axis) for axis in axes]
-    if None in moved:
-        raise _EscapeError
-    return tuple(axis for axis in moved if axis is not None)
-
-
-def _stops_each_member(loop: Instruction) -> bool:
+def _is_batched(b: Editor, loop: Instruction) -> bool:
     """Whether it is what `vmap` makes of a loop: `while any(p): state = where(p, next, state)`."""
     condition, body = loop.attrs["condition"], loop.attrs["body"]
-    test = condition.root
+    test, state = condition.root, list(zip(body.parameters, body.root.operands, strict=False))
     if test.opcode != "reduce" or plain_opcode(test.attrs["to_apply"]) != "or":
         return False
-    going, same = members_of(test.operands[0], True)[0], _representatives(condition, body)
-    if splat_value(test.operands[1]) != 0 or going.array.shape.dims != test.operands[0].shape.dims:
+    if any(new.opcode != "select" or old not in new.operands[1:] for old, new in state):
         return False
-    for old, new in zip(body.parameters, body.root.operands, strict=False):
-        if new.opcode != "select" or old not in new.operands[1:]:
-            return False
-        moving = members_of(new.operands[0], new.operands[2] is old)[0]
-        if same[moving.array] is not same[going.array] or moving.values != going.values:
-            return False
-    return True
-
-
-def _representatives(*computations: Computation) -> dict[Instruction, Instruction]:
-    """One instruction for all that give the same value, if the parameters are the same."""
-    known: dict[Hashable, Instruction] = {}
-    same: dict[Instruction, Instruction] = {}
-    for computation in computations:
-        for inst in computation.instructions:
-            twin = replace(inst, operands=[same[operand] for operand in inst.operands])
-            same[inst] = known.setdefault(value_key(twin), twin)
-    return same
+    # In their copies, equal work on the same parameters is one instruction.
+    tests = [test.operands[0], *(new.operands[0] for _, new in state)]
+    same = {
+        x: body.parameters[x.attrs["number"]] for x in (*condition.parameters, *body.parameters)
+    }
+    b.clone_all(in_order(tests, lambda x: x.operands), same)
+    going, *moving = (_element(b, same[x], batch_axes(x)) for x in tests)
+    pairs = zip(moving, state, strict=True)
+    is_alike = all(x == (going if new.operands[2] is old else ~going) for x, (old, new) in pairs)
+    return is_alike and splat_value(test.operands[1]) == 0

@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
+from insitu.analysis.loops import control_of
 from insitu.analysis.registers import is_large
+from insitu.analysis.updates import SET, elements_written, is_few, is_update
 from insitu.hlo import Instruction
 from insitu.passes.editor import Editor
-from insitu.passes.in_place.chains import can_overwrite, is_built_on_zeros, is_needed_after
-from insitu.passes.in_place.places import (
-    MAX_APART,
-    SET,
-    Write,
-    is_update,
-    listed,
-    padded_place,
-    write_of,
-    written_size,
-)
+from insitu.passes.in_place.chains import can_take_over
+from insitu.passes.in_place.journals import joined
+from insitu.passes.in_place.places import MAX_APART, Place, Write, write_of, written
 from insitu.passes.patterns import splat_value
 
 
 def _term(b: Editor, x: Instruction) -> Write | None:
     """The write that makes an array from zeros, if no two of its boxes round each other."""
-    if x.opcode == "pad" and splat_value(x.operands[1]) == 0 and (place := padded_place(b, x)):
-        return Write(place, x.operands[0], "add")
-    if not is_update(x) or splat_value(x.operands[0]) != 0 or written_size(x) >= x.shape.size:
+    if x.opcode == "pad" and splat_value(x.operands[1]) == 0:
+        inner, padding = x.operands[0], x.attrs["padding"]
+        if is_few(inner.shape.size, x.shape) and all(min(p) == p.interior == 0 for p in padding):
+            starts = tuple(b.index(p.low) if p.low else None for p in padding)
+            return Write(Place(x.shape.dims, inner.shape.dims, starts), inner, "add")
+    if not is_update(x) or splat_value(x.operands[0]) != 0 or elements_written(x) >= x.shape.size:
         return None
     write = write_of(b, x)
-    is_once = write.place.boxes == 1 or x.attrs.get("unique_indices")
-    is_exact = write.way == "add" and not x.shape.dtype.is_float
-    return (
-        Write(write.place, write.values, "add")
-        if is_exact or (is_once and write.way in (SET, "add"))
-        else None
+    is_once = write.way in (SET, "add") and (
+        write.place.boxes == 1 or x.attrs.get("unique_indices")
     )
+    is_exact = write.way == "add" and not x.shape.dtype.is_float
+    return Write(write.place, write.values, "add") if is_once or is_exact else None
 
 
 def add_terms(b: Editor) -> None:
@@ -45,20 +38,37 @@ def add_terms(b: Editor) -> None:
         rest, writes = inst, list[Write]()
         while rest.opcode == "add" and (rest is inst or len(b.users[rest]) == 1):
             found = ((x, _term(b, y)) for x, y in (rest.operands, rest.operands[::-1]))
-            if not (pair := next((pair for pair in found if pair[1]), None)):
+            if not (pair := next(((x, write) for x, write in found if write), None)):
                 break
-            rest, writes = pair[0], [*filter(None, pair[1:]), *writes]
+            rest, writes = pair[0], [pair[1], *writes]
         if first := _term(b, rest):
             rest, writes = b.full(inst.shape, 0), [first, *writes]
-        forms = {(w.place.sizes, w.place.batching, w.place.drops, w.place.boxes) for w in writes}
         if splat_value(rest) == 0:
-            if len(writes) > MAX_APART and len(forms) == 1 and writes[0].place.boxes == 1:
-                place = listed(b, [write.place for write in writes])
-                dims = (*place.batch[:-1], 1, *place.sizes)
-                values = b.concatenate(
-                    [b.reshape(w.values, dims) for w in writes], len(place.batching)
-                )
-                b.replace(inst, place.put(b, rest, values, "add"))
-        elif writes and b.summaries.of(rest).base.arrays and can_overwrite(b, rest):
-            if not is_needed_after(b, rest, inst) and not is_built_on_zeros(rest):
-                b.replace(inst, reduce(lambda x, write: write.onto(b, x), writes, rest))
+            if len(writes) > MAX_APART:
+                b.replace(inst, written(b, rest, [joined(b, writes)]))
+        elif writes and b.summaries.of(rest).base.arrays and can_take_over(b, rest, inst):
+            b.replace(inst, written(b, rest, writes))
+
+
+def count_inside(b: Editor) -> None:
+    """A loop that only adds to integer zeros is given the array that they are added to next."""
+    for inst in b.live(["add"]):
+        is_exact = is_large(inst.shape) and inst.shape.dtype.is_integer
+        for total, result in (inst.operands, inst.operands[::-1]) if is_exact else ():
+            loop = control_of(result)
+            if loop and b.users[result] == [inst] and _only_counts(loop, result.attrs["index"]):
+                if can_take_over(b, total, inst) and not b.depends(total, loop):
+                    b.set_operand(loop, result.attrs["index"], total)
+                    b.replace(inst, result)
+                    break
+
+
+def _only_counts(loop: Instruction, index: int) -> bool:
+    if loop.opcode != "loop" or splat_value(loop.operands[index]) != 0:
+        return False
+    body, condition = loop.attrs["body"], loop.attrs["condition"]
+    users, x = body.users() | condition.users(), body.parameters[index]
+    while [user.opcode for user in users[x]] == ["add"]:
+        x = users[x][0]
+    is_private = users[x] == [body.root] and not users[condition.parameters[index]]
+    return is_private and body.root.operands[index] is x

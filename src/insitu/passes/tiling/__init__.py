@@ -11,16 +11,13 @@ from collections.abc import Collection, Iterator
 
 from insitu.analysis.loops import has_bodies
 from insitu.hlo import Builder, Computation, Instruction, Module
-from insitu.hlo.ir import reachable
-from insitu.hlo.ops import has_effect
+from insitu.passes.editor import Editor
 from insitu.passes.fuse import FusionLimits, stored_values
 from insitu.passes.simplify import simplify
 from insitu.passes.tiling.chains import Chain, Graph, bytes_of
-from insitu.passes.tiling.loops import INDEPENDENT, TileLoop
+from insitu.passes.tiling.loops import TileLoop
 from insitu.passes.tiling.masks import skip_masked_columns
 from insitu.passes.tiling.sizes import Tiling, choose_tiling, peak_bytes
-
-__all__ = ["INDEPENDENT", "tile"]
 
 MIN_TILES = 4  # that an array must fill to be worth a loop
 MAX_SHARES = 8  # A loop must save one of so many shares of all the memory in use, or else
@@ -102,19 +99,13 @@ def _chains(graph: Graph, seed: Instruction) -> Iterator[Chain]:
 
 def _apply(computation: Computation, tilings: list[Tiling], tile_bytes: int) -> list[Computation]:
     """Returns the bodies of the loops."""
-    old, b, done, bodies = computation.instructions, Builder(), 0, []
-    replaced: dict[Instruction, Instruction] = {}
-    for tiling in sorted(tilings, key=lambda x: x.chain.span.start):
-        chain, span = tiling.chain, old[done : tiling.chain.span.stop]
-        b.instructions += (x for x in span if x not in chain.later and x not in chain.members)
-        loop, results = TileLoop(tiling, tile_bytes).build(b)
-        bodies.append(loop.attrs["body"])
-        replaced |= results
-        b.instructions += (x for x in span if x in chain.later)
-        done = chain.span.stop
-    order = b.instructions + old[done:]
-    for inst in order:
-        inst.operands = [replaced.get(x, x) for x in inst.operands]
-    live = reachable([computation.root, *computation.parameters, *filter(has_effect, order)])
-    computation.instructions = [inst for inst in order if inst in live]
+    bodies = []
+    with Editor(computation) as b:
+        built = [TileLoop(tiling, tile_bytes).build(Builder()) for tiling in tilings]
+        b.attach(*(x for _, results in built for x in results.values()))
+        for loop, results in built:
+            bodies.append(loop.attrs["body"])
+            for old, new in results.items():
+                if old in b.users:
+                    b.replace(old, new)
     return bodies

@@ -14,7 +14,6 @@ from insitu.hlo.shape import S32, Dims, tuple_shape
 from insitu.passes.tiling.chains import Part, operand_parts
 from insitu.passes.tiling.sizes import Tiling
 
-INDEPENDENT = "tile"  # the name of a body whose steps each write their own part of every result
 Values = Sequence[Instruction]
 
 
@@ -88,7 +87,7 @@ class TileLoop:
             first, self.inputs, lambda b, xs: b.compare("LT", xs[0], b.index(trips)), step
         )
         if all(self.layout(x)[1] is not None for x in outputs):
-            count.operands[0].attrs["body"].name = INDEPENDENT
+            count.operands[0].attrs["independent_steps"] = True
         if rest := self.chain.parts % length:
             state = self.tile(b, b.index(trips), rest, state, self.inputs)
         final = {x: self.finished(b, x, value) for x, value in zip(outputs, state, strict=True)}

@@ -16,8 +16,9 @@ from insitu.analysis.combiners import plain_opcode
 from insitu.hlo import Builder, Computation, Instruction, Kind, kind_of
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import dot_sides
-from insitu.hlo.ir import in_order, reachable
+from insitu.hlo.ir import reachable
 from insitu.hlo.shape import F32, F64, PRED, S32, array_shape, other_axes
+from insitu.passes.editor import Editor
 from insitu.passes.patterns import real_axes, splat_value
 from insitu.passes.tiling.chains import REPEATABLE, Graph, Part, operand_parts
 from insitu.passes.tiling.loops import Values, part_of, resized
@@ -216,10 +217,8 @@ class _Columns:
         blank = [b.op("undefined", shape=x.shape) for x in self.results]
         state = [choice, b.full(array_shape(PRED), False), *blank]
         final = b.loop(state, [first, *self.leaves], lambda b, xs: b.op("not", xs[1]), step)
-        replaced = dict(zip(self.results, final[2:], strict=True))
-        for inst in self.outside:
-            inst.operands = [replaced.get(x, x) for x in inst.operands]
-        body.instructions = in_order([*body.parameters, body.root], lambda x: x.operands)
+        with Editor(body) as editor:
+            editor.substitute(self.outside, dict(zip(self.results, final[2:], strict=True)))
 
 
 class _Window:

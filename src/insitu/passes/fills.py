@@ -1,18 +1,30 @@
-"""Updates of most of an array that cannot be made in place are better not made as updates."""
+"""Does not fill or copy an array whose elements are all, or nearly all, about to be replaced."""
 
 from __future__ import annotations
 
 from insitu.analysis.access import elements_read_elsewhere, window_of
 from insitu.analysis.registers import is_large
-from insitu.hlo import Instruction
+from insitu.analysis.stacks import stacked_outputs
+from insitu.hlo import Instruction, Module
 from insitu.hlo.attributes import Padding
 from insitu.hlo.shape import PRED
 from insitu.passes.editor import Editor
-from insitu.passes.in_place.chains import can_overwrite
 from insitu.passes.patterns import splat_value
+from insitu.passes.stages import run_stages
 
 
-def make_interiors_anew(b: Editor) -> None:
+def skip_needless_fills(module: Module) -> None:
+    run_stages(module, [_leave_outputs_unfilled, _make_interiors_anew])
+
+
+def _leave_outputs_unfilled(b: Editor) -> None:
+    for loop in b.live(["loop"]):
+        for output in list(stacked_outputs(loop)):
+            if loop.operands[output.index].opcode != "undefined":
+                b.set_operand(loop, output.index, b.undefined(output.update.shape))
+
+
+def _make_interiors_anew(b: Editor) -> None:
     """x.at[1:-1].set(f(x[2:], x[:-2])) is one pass that makes a new array.
 
     A loop then rotates pointers, where an update would set the old elements aside at every step.
@@ -26,7 +38,7 @@ def make_interiors_anew(b: Editor) -> None:
         ):
             continue
         starts = [start for start in window[0] if isinstance(start, int)]
-        is_free = can_overwrite(b, target) and not elements_read_elsewhere(update)
+        is_free = b.can_overwrite(target) and not elements_read_elsewhere(update)
         if len(starts) == update.shape.rank and not is_free and target.opcode != "undefined":
             b.replace(update, _surrounded(b, interior, starts, target))
 

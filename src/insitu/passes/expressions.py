@@ -1,0 +1,108 @@
+"""Turns expressions of the index algebra into instructions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import reduce
+
+from insitu.hlo import DType, Instruction
+from insitu.hlo import algebra as a
+from insitu.hlo.algebra import Expr, Index
+from insitu.hlo.attributes import Direction
+from insitu.hlo.shape import PRED, S32, S64, U64, array_shape
+from insitu.passes.editor import Editor
+
+
+class Expressions(ABC):
+    """Gives arrays with an axis for each variable."""
+
+    def __init__(self, b: Editor, variables: Index) -> None:
+        self.b, self.variables, self.dims = b, variables, tuple(x.count for x in variables)
+
+    @abstractmethod
+    def at(self, x: Instruction, index: Index) -> Instruction:
+        """The elements of an array."""
+
+    def integer(self, x: Expr, dtype: DType) -> Instruction:
+        """It wraps around if the type cannot hold it."""
+        b, shape = self.b, array_shape(dtype, self.dims)
+        if x.build is a.linear:
+            terms = [self._scaled(atom, k, dtype) for atom, k in x.terms.items()]
+            terms += [b.full(shape, a.wrapped(a.number(x.offset), dtype).number)] * bool(
+                x.offset or not terms
+            )
+            return reduce(lambda p, q: b.map("add", p, q), terms)
+        value = self._atom(x, type_for(x))
+        return value if value.shape.dtype is dtype else b.map("convert", value, shape=shape)
+
+    def _scaled(self, atom: Expr, k: int, dtype: DType) -> Instruction:
+        value = self.integer(atom, dtype)
+        return value if k == 1 else self.b.map("multiply", value, self.integer(a.number(k), dtype))
+
+    def _atom(self, x: Expr, dtype: DType) -> Instruction:
+        b, args = self.b, x.args
+        if x.build is a.variable:
+            axis = self.variables.index(x)
+            return b.broadcast(b.iota(array_shape(dtype, (x.count,)), 0), self.dims, [axis])
+        if x.build is a.load:
+            return self.at(args[0], a.unflattened(args[1], args[0].shape.dims))
+        if x.build is a.wrapped:
+            return self.integer(*args)
+        if x.build is a.maximum:
+            return b.map("maximum", *(self.integer(each, type_for(*args)) for each in args))
+        if x.build is a.select:
+            return b.map(
+                "select", self.test(args[0]), *(self.integer(side, dtype) for side in args[1:])
+            )
+        if x.build is not a.quotient:
+            return self.test(x)
+        return self._quotient(*args)
+
+    def _quotient(self, x: Expr, divisor: int) -> Instruction:
+        b, below = self.b, min(x.low // divisor, 0)
+        shifted = x - below * divisor
+        dtype = type_for(x, a.number(divisor))
+
+        def apply(opcode: str, value: Instruction, number: int) -> Instruction:
+            return b.map(opcode, value, self.integer(a.number(number), dtype))
+
+        if divisor.bit_count() == 1:
+            opcode = "shift-right-arithmetic" if dtype.kind == "signed" else "shift-right-logical"
+            return apply(opcode, self.integer(x, dtype), divisor.bit_length() - 1)
+        dtype = type_for(x, shifted, a.number(divisor))
+        if a.wrapped(shifted, dtype) is shifted:  # Division rounds towards zero.
+            return apply("add", apply("divide", self.integer(shifted, dtype), divisor), below)
+        signs = apply("shift-right-arithmetic", value := self.integer(x, dtype), dtype.bits - 1)
+        return b.map("xor", apply("divide", b.map("xor", value, signs), divisor), signs)
+
+    def test(self, x: Expr) -> Instruction:
+        b = self.b
+        if x.build is a.holds:
+            return self._compared("GE", x.args[0])
+        if x.build is not a.both:
+            is_negated = x.build is a.linear and x.terms and (~x).build is not a.linear
+            if is_negated:
+                return b.map("not", self.test(~x))
+            value = self.integer(x, S32) if x.build is a.linear else self._atom(x, S32)
+            return b.map("convert", value, shape=array_shape(PRED))
+        tests, left = [], list(x.args)
+        while left:
+            part = left.pop()
+            if part.build is a.holds and (other := a.holds(-part.args[0])) in left:
+                left.remove(other)
+                tests.append(self._compared("EQ", part.args[0]))
+            else:
+                tests.append(self.test(part))
+        return reduce(lambda p, q: b.map("and", p, q), tests)
+
+    def _compared(self, direction: Direction, gap: Expr) -> Instruction:
+        """With zero. Its two sides need fewer bits than their difference."""
+        left = a.linear(0, {atom: k for atom, k in gap.terms.items() if k > 0})
+        left += gap.offset if not left.terms else 0
+        sides = [self.integer(x, type_for(left, left - gap)) for x in (left, left - gap)]
+        return self.b.map("compare", *sides, direction=direction)
+
+
+def type_for(*xs: Expr) -> DType:
+    fitting = (t for t in (S32, S64, U64) if all(a.wrapped(x, t) is x for x in xs))
+    return next(fitting, S64)

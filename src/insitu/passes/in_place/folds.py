@@ -1,0 +1,92 @@
+"""A fold of terms that are one number but for a few places reads only those places."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from insitu.analysis.combiners import identity_of, plain_opcode
+from insitu.analysis.elements import value_of
+from insitu.analysis.registers import is_large
+from insitu.analysis.subsets import size_of
+from insitu.analysis.summaries import has_index_rule
+from insitu.analysis.updates import is_update
+from insitu.hlo import Instruction, Kind, kind_of
+from insitu.hlo.algebra import any_index
+from insitu.hlo.shape import S32, other_axes
+from insitu.passes.editor import Editor
+from insitu.passes.in_place.patches import Differences, dying
+from insitu.passes.in_place.places import Place
+from insitu.passes.in_place.reading import Reader, read_at
+
+MIN_REDUCED = 16  # elements for each one that matters, below which vectors are as fast
+
+
+def shrink_reductions(b: Editor) -> None:
+    sparse = set[Instruction]()  # Only a mask, an update or padding can start one.
+    for inst in b.live():
+        is_made_of_one = not sparse.isdisjoint(inst.operands) and has_index_rule(inst)
+        if is_made_of_one and kind_of(inst) is Kind.REDUCTION:
+            fold, index = inst, any_index(inst.shape.dims)
+            if inst.opcode == "dot" and any(
+                value_of(b.summaries.of(x).base) == 0 for x in inst.operands
+            ):
+                fold = Reader(b, index).fold(inst, b.summaries.reads(inst, index))
+            if fold.opcode == "reduce" and (new := _shrunk(b, fold, inst)):
+                b.replace(inst, new)
+        elif (
+            is_made_of_one
+            or inst.opcode in ("iota", "constant", "pad", "concatenate")
+            or is_update(inst)
+        ):
+            sparse.update([inst] * is_large(inst.shape))
+
+
+def _shrunk(b: Editor, fold: Instruction, old: Instruction) -> Instruction | None:
+    (x, total), opcode, neutral = (
+        fold.operands,
+        plain_opcode(fold.called[0]),
+        identity_of(fold.called[0]),
+    )
+    usual, is_idempotent = (
+        value_of(b.summaries.of(x).base),
+        opcode in ("maximum", "minimum", "and", "or"),
+    )
+    if (
+        usual is None
+        or not opcode
+        or not is_large(x.shape)
+        or not (is_idempotent or usual == neutral)
+    ):
+        return None
+    kept = other_axes(x.shape.rank, fold.attrs["dimensions"])
+    found = Differences(b, x, None, kept)
+    if MIN_REDUCED * sum(map(size_of, found.subsets)) > x.shape.size or found.provisos is None:
+        return None
+    unmade, places = dying(b, old, None) | dying(b, x, None) | found.arrays, found.places()
+    if any(a not in p.batching and p.greatest(a) for p in places for a in kept):
+        return None
+    total = b.broadcast(b.map(opcode, total, b.full(total.shape, usual)), fold.shape.dims)
+    for place, is_first in zip(places, _first_visits(b, places, x), strict=True):
+        values = read_at(b, place, x, unmade)
+        if is_first and not is_idempotent:
+            values = b.map("select", is_first, values, b.full(values.shape, neutral))
+        count = len(place.batch)
+        own = [place.batching.index(a) if a in place.batching else count + a for a in kept]
+        part = b.reduce(opcode, values, other_axes(values.shape.rank, own), neutral)
+        total = b.map(opcode, total, b.transpose(part, map(sorted(own).index, own)))
+    return found.provided(total, old, unmade)
+
+
+def _first_visits(b: Editor, places: Sequence[Place], x: Instruction) -> list[Instruction | None]:
+    """For each place, which of its elements count. One that is in several boxes counts once."""
+    if sum(place.boxes for place in places) < 2:
+        return [None] * len(places)
+    owners, numbers, first = [b.undefined(x.shape.with_dtype(S32))], [], 0
+    for place in places:
+        shape = owners[0].shape.with_dims(place.dims)
+        box = b.iota(shape, len(place.batch) - 1) if place.batch else b.full(shape, 0)
+        numbers.append(b.map("add", box, b.full(shape, first)))
+        owners.append(place.put(b, owners[-1], numbers[-1]))
+        first += place.boxes
+    found = (read_at(b, place, owners[-1], owners[1:]) for place in places)
+    return [b.map("compare", *pair, direction="EQ") for pair in zip(found, numbers, strict=True)]

@@ -1,0 +1,81 @@
+"""What needs an old version of an array after a write gets the new one, with the write undone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise
+
+from insitu.analysis.loops import control_of, has_bodies
+from insitu.analysis.registers import is_large
+from insitu.analysis.updates import Versions, elements_written, is_few, is_update, previous_version
+from insitu.hlo import Instruction
+from insitu.passes.editor import Editor
+from insitu.passes.in_place.chains import can_take_over, kept_arrays
+from insitu.passes.in_place.journals import journal
+from insitu.passes.in_place.places import Write, place_of, written
+from insitu.passes.in_place.sinking import elements_read
+from insitu.passes.patterns import without_reshapes
+
+
+def undoing(b: Editor, step: Instruction) -> list[Write]:
+    """The writes that turn a version into the one before it."""
+    if not control_of(step):
+        return _overwritten(b, step)
+    entries = [(len(write.place.batching), write) for write in journal(b, step, _overwritten)]
+    return [write.mapped(partial(b.op, "reverse", dimensions=(n,))) for n, write in entries]
+
+
+def _overwritten(b: Editor, x: Instruction) -> list[Write]:
+    return [Write(place := place_of(b, x), place.take(b, x.operands[0]))] if is_update(x) else []
+
+
+def read_undone(b: Editor, users: Iterable[Instruction], chain: Versions) -> bool:
+    """Let some users have the older of some versions from the latest, which comes first."""
+    chain = [x for x in chain if x.opcode != "reshape"]
+    pairs = ((user, x) for user in users for x in user.operands if user.opcode != "reshape")
+    late = [
+        (y, x) for y, x in pairs if without_reshapes(x) in chain[1:] and not b.depends(chain[0], y)
+    ]
+    oldest = max((chain.index(without_reshapes(x)) for _, x in late), default=0)
+    undone = {chain[0]: chain[0]}
+    for step, before in pairwise(chain[: oldest + 1]):
+        undone[before] = written(b, undone[step], undoing(b, step))
+    for user, x in late:
+        b.substitute([user], {x: b.reshape(undone[without_reshapes(x)], x.shape.dims)})
+    return bool(late)
+
+
+def _next_versions(b: Editor, x: Instruction) -> Iterator[Instruction]:
+    """Those that take few writes."""
+    for user, view in b.uses(x):
+        for step in b.users[user] if has_bodies(user) else [user]:
+            if previous_version(step) is view and is_few(elements_written(step), step.shape):
+                yield step
+
+
+def read_old_from_new(b: Editor) -> None:
+    """For a read whose index, or whose branch, has to wait for the write."""
+    for old in b.live():
+        is_own = is_large(old.shape) and old.opcode != "reshape" and b.can_overwrite(old)
+        if not is_own or len(uses := b.uses(old)) < 2:
+            continue
+        new = [use for x in _next_versions(b, old) for use in b.uses(x)]
+        for user, view in uses if any(elements_read(*use) is None for use in new) else ():
+            if user not in b.users or elements_read(user, view) is None:
+                continue
+            for x in (chain := [old]):
+                steps = _next_versions(b, x)
+                chain += [step for step in steps if b.depends(user, control_of(step) or step)][:1]
+            read_undone(b, [user], chain[::-1])
+
+
+def undo_trial_updates(b: Editor) -> None:
+    """Where a version is made only to be read, another update starts from it."""
+    for update in filter(is_update, b.live()):
+        chain = [old := without_reshapes(update.operands[0])]
+        for x in chain:
+            chain += [step for step in _next_versions(b, x) if step is not update][:1]
+        if len(chain) > 1 and b.can_overwrite(old) and (trial := chain[-1]) not in kept_arrays(b):
+            if is_few(elements_written(*chain[1:]), old.shape) and can_take_over(b, trial, update):
+                read_undone(b, [update], chain[::-1])
