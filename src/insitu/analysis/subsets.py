@@ -102,7 +102,6 @@ _ARITHMETIC = (linear, variable, load, quotient, maximum, wrapped, holds, both, 
 
 
 def _solved(case: Expr, index: Index, whole: Sequence[Expr]) -> Index | None:
-    """Each unknown in turn becomes a start and a new variable, the narrowest first."""
     if case.number == 0:
         return None
     facts = [x.args[0] for x in (case.args if case.build is both else [case]) if x.build is holds]
@@ -114,12 +113,23 @@ def _solved(case: Expr, index: Index, whole: Sequence[Expr]) -> Index | None:
         rest = atom.args[0] - rounded * atom.args[1]
         facts = [f + (rounded - atom) * f.terms.get(atom, 0) for f in facts]
         facts += [rest, atom.args[1] - 1 - rest]
+    orders = (False, True)[: 1 + any(x.args[0][0] == "quotient" for x in unknowns)]
+    found = [_eliminated(facts, index, list(unknowns), order) for order in orders]
+    return None if None in found else min((x for x in found if x is not None), key=size_of)
+
+
+def _eliminated(
+    facts: list[Expr], index: Index, unknowns: list[Expr], is_greedy: bool
+) -> Index | None:
+    """Each unknown in turn becomes a start and a new variable, the narrowest first.
+
+    Unless `is_greedy`, one that the facts do not narrow waits, as the others may yet narrow it.
+    """
     while unknowns:
         hidden = {v for f in facts for x in f.terms if x.build is not variable for v in x.variables}
         spans = {x: min(_spans(x, facts, unknowns), key=lambda span: span[1]) for x in unknowns}
-        x = min(
-            spans, key=lambda x: (x not in hidden and spans[x][1] * FRACTION > x.count, spans[x][1])
-        )
+        ripe = [x for x in spans if is_greedy or x in hidden or spans[x][1] * FRACTION <= x.count]
+        x = min(ripe or spans, key=lambda x: spans[x][1])
         start, count = spans[x]
         if count < 1:
             return None

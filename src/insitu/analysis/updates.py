@@ -74,12 +74,18 @@ def previous_version(x: Instruction, usually: bool = False) -> Instruction | Non
     return None if number is None else x.operands[0].operands[number]
 
 
-def versions(x: Instruction, through_control: bool = True) -> Iterator[Instruction]:
+def versions(
+    x: Instruction, through_control: bool = True, usually: bool = False
+) -> Iterator[Instruction]:
     """The array, then what it was before each update or reshape, latest first."""
     version: Instruction | None = x
     while version:
         yield version
-        version = previous_version(version) if through_control or not control_of(version) else None
+        version = (
+            previous_version(version, usually)
+            if through_control or not control_of(version)
+            else None
+        )
 
 
 def first_version(x: Instruction) -> Instruction:

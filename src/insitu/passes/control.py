@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.hlo import Builder, Computation, Instruction
-from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ir import in_order
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.editor import Editor
@@ -42,9 +41,7 @@ def choose(
     for cone, values in zip(cones, sides, strict=True):
         c = Builder(b.origin)
         local = {x: c.parameter(x.shape, x.name) for x in taken}
-        for inst in cone:
-            like = with_own_bodies(inst) if branches and inst in cones[0] else inst
-            local[inst] = c.clone(like, [local[operand] for operand in inst.operands])
+        c.clone_all(cone, local)
         branches.append(c.finish(c.op("tuple", *(local[x] for x in values)), "branch"))
     case = b.op("case", test, *taken, branch_computations=tuple(branches))
     case.attrs["made_for"] = "fallback" if fallback else "choice"
@@ -57,7 +54,10 @@ def parameters_for(control: Instruction, value: Instruction) -> list[int]:
 
 
 def pass_in(b: Editor, control: Instruction, value: Instruction) -> int:
-    """Give a loop or a case one more operand. Returns the number of its parameters."""
+    """Let the bodies of a loop or a case read a value. Returns the number of their parameters."""
+    count = state_size(control) if control.opcode == "loop" else 0
+    if numbers := [n for n in parameters_for(control, value) if n >= count]:
+        return numbers[0]
     b.set_operands(control, [*control.operands, value])
     number = len(control.called[0].parameters)
     _insert_parameter(control, number, value)

@@ -56,6 +56,8 @@ class TidyBuilder(Builder):
             return super().add(inst)
         if inst.opcode == "convert" and inst.shape == inst.operands[0].shape:
             return inst.operands[0]
+        if inst.opcode == "get-tuple-element" and inst.operands[0].opcode == "tuple":
+            return inst.operands[0].operands[inst.attrs["index"]]
         key = value_key(inst)
         if key not in self._known or self._known[key].operands != inst.operands:
             self._known[key] = inst

@@ -15,7 +15,6 @@ from insitu.analysis.summaries import Summaries
 from insitu.analysis.updates import (
     elements_written,
     is_few,
-    operand_behind,
     previous_version,
     versions,
     versions_inside,
@@ -24,10 +23,11 @@ from insitu.hlo import Instruction
 from insitu.hlo.ir import reachable
 from insitu.passes.control import pass_in
 from insitu.passes.editor import Editor
+from insitu.passes.fallbacks import can_test_first, test_first
 from insitu.passes.in_place.chains import alike_descendants, can_take_over, kept_arrays
 from insitu.passes.in_place.hoisting import hoist_writes
-from insitu.passes.in_place.patches import latest_version
-from insitu.passes.in_place.undoing import read_undone
+from insitu.passes.in_place.patches import dying, latest_version
+from insitu.passes.in_place.undoing import late_uses, read_undone
 from insitu.passes.patterns import splat_value, without_reshapes
 
 # Gets an array, the results of controls that it comes from, earliest first, and their common base.
@@ -56,8 +56,8 @@ def is_mostly_zero(result: Instruction) -> bool:
     )
 
 
-def each_hidden_update(b: Editor, change: Change, usually: bool = False) -> None:
-    hopeful, tried = hopeful_summaries(b, usually), set[Instruction]()
+def each_hidden_update(b: Editor, change: Change) -> None:
+    hopeful, tried = hopeful_summaries(b, usually=True), set[Instruction]()
     while hopeful.entered:
         kept = kept_arrays(b)
         for root in (x for x in alike_descendants(b, hopeful.entered) if x in kept - tried):
@@ -66,11 +66,12 @@ def each_hidden_update(b: Editor, change: Change, usually: bool = False) -> None
                 continue
             cone = {visit.array for visit in hopeful.visits(root, base)}
             hidden = sorted(cone & hopeful.entered.keys(), key=hopeful.number)
-            if hidden and can_take_over(b, base, root, cone | {x.operands[0] for x in hidden}):
+            unmade = {*cone, *dying(b, root, base), *(x.operands[0] for x in hidden)}
+            if hidden and can_take_over(b, base, root, unmade):
                 if change(b, hopeful, root, hidden, base):
                     b.finish_edits()
                     tried.remove(root)
-                    hopeful = hopeful_summaries(b, usually)
+                    hopeful = hopeful_summaries(b, usually=True)
                     break
         else:
             return
@@ -95,22 +96,25 @@ def _expose(
     base: Instruction,
 ) -> bool:
     """One line of steps stays on the base, and is undone for the rest. Others become updates."""
-    for x in (terms := [x for x in hidden if operand_behind(x) is None]):
-        start_from(b, x, hopeful.entered[x])
-    first = without_reshapes(base)
-    lines = (list(versions(x)) for x in reversed(hidden))
+    if terms := [x for x in hidden if not previous_version(x, usually=True)]:
+        for x in terms:
+            _start_from(b, x, hopeful.entered[x])
+        return True
+    lines, first = (list(versions(x, usually=True)) for x in hidden[::-1]), without_reshapes(base)
     chain = next((line[: line.index(first) + 1] for line in lines if first in line), [first])
-    apart = [x for x in hidden if x not in chain]
-    if terms or not is_few(elements_written(*apart, *chain[:-1]), root.shape):
-        return bool(terms)
-    for x in reversed(apart):
-        hoist_writes(b, x)
-    earlier = reachable(chain[:1])
+    apart, earlier = [x for x in hidden if x not in chain], reachable(chain[:1])
     later = [x for x in reachable([root], earlier) if x not in earlier and is_large(x.shape)]
-    return bool(apart) or read_undone(b, later, chain)
+    if not apart and not late_uses(b, later, chain):
+        return False
+    if controls := [x.operands[0] for x in hidden if can_test_first(x.operands[0])]:
+        test_first(b, root, base, controls)
+        return root not in b.users
+    if not is_few(elements_written(*apart, *chain[:-1]), root.shape):
+        return False
+    return any(hoist_writes(b, x) for x in apart[::-1]) if apart else read_undone(b, later, chain)
 
 
-def start_from(b: Editor, result: Instruction, total: Instruction) -> None:
+def _start_from(b: Editor, result: Instruction, total: Instruction) -> None:
     """Make each branch of a case add its result to an array."""
     case, index = result.operands[0], result.attrs["index"]
     number = pass_in(b, case, total)

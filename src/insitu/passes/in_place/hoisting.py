@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from insitu.analysis.access import window_of
-from insitu.analysis.loops import control_of, state_size
+from insitu.analysis.loops import control_of, integer_value, result_bodies, state_size
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import SET, is_update, operand_behind, reads_little, versions_inside
 from insitu.hlo import Builder, Instruction, Module
-from insitu.hlo.builder import Values, build, with_own_bodies
+from insitu.hlo.builder import with_own_bodies
 from insitu.hlo.ops import FILLS, has_effect
 from insitu.passes.dead_code import remove_dead_code
 from insitu.passes.editor import Editor
@@ -20,24 +20,34 @@ from insitu.passes.in_place.reading import read_at
 from insitu.passes.patterns import without_reshapes
 
 
-def hoist_writes(b: Editor, result: Instruction) -> None:
+def hoist_writes(b: Editor, result: Instruction) -> bool:
     """If a loop also reads the array, it gets one in which only what it touches is filled in."""
     control, number, b.origin = result.operands[0], operand_behind(result), result.origin
-    assert number is not None
-    steps, before = list(_steps(result)), control.operands[number]
-    has_loop = any(x.operands[0].opcode == "loop" for x in steps if control_of(x))
-    if places := has_loop and not has_effect(control) and _touched_in_advance(b, result):
-        filled = (Write(place, read_at(b, place, before)) for place in places)
-        b.set_operand(control, number, written(b, b.undefined(before.shape), filled))
-    adds = all(_addend(b, x) for x in steps if is_update(x))
+    steps = list(_steps(result))
+    if number is None or any(_is_read_whole(c, x) for c, x in steps):
+        return False
+    before, controls = control.operands[number], [control, *(control_of(x) for _, x in steps)]
+    if any(x and x.opcode == "loop" for x in controls) and not has_effect(control):
+        if places := _touched_in_advance(b, control, result.attrs["index"], number):
+            filled = (Write(place, read_at(b, place, before)) for place in places)
+            b.set_operand(control, number, written(b, b.undefined(before.shape), filled))
+    adds = all(_addend(c, x) for c, x in steps if is_update(x))
     after = written(b, before, journal(b, result, partial(_entry, adds)))
     b.replace(result, b.reshape(after, result.shape.dims))
+    return True
 
 
-def _steps(x: Instruction) -> Iterator[Instruction]:
-    yield x
-    for chain in versions_inside(x) if control_of(x) else ():
-        yield from (y for step in chain for y in _steps(step))
+def _steps(result: Instruction) -> Iterator[tuple[Editor, Instruction]]:
+    """The versions inside a control, at any depth."""
+    for body, chain in zip(result_bodies(result.operands[0]), versions_inside(result), strict=True):
+        b = Editor(body)
+        for x in (x for x in chain if x.opcode != "reshape"):
+            yield from [(b, x), *(_steps(x) if control_of(x) else ())]
+
+
+def _is_read_whole(b: Editor, x: Instruction) -> bool:
+    """By anything but what makes the next version, or returns the last."""
+    return sum(y.operands.count(view) for y, view in b.uses(x) if not reads_little(y, view)) > 1
 
 
 def _entry(adds: bool, b: Editor, x: Instruction) -> list[Write]:
@@ -65,36 +75,25 @@ def _addend(b: Editor, update: Instruction, new: Instruction | None = None) -> I
     return None
 
 
-def _touched_in_advance(b: Editor, result: Instruction) -> list[Place] | None:
-    """Where a control is going to touch an array, found by a copy of it that only finds that."""
-    control, strays = result.operands[0], list[Instruction]()
+def _touches(b: Editor, x: Instruction) -> list[Write]:
+    uses = [] if x.opcode == "reshape" else b.uses(x)
+    places = (place_of(b, y) for y, view in uses if is_update(y) or reads_little(y, view))
+    return [Write(place, b.full(x.shape.with_dims(place.dims), 0)) for place in places]
 
-    def twin(c: Builder, given: Values) -> Instruction:
-        pairs = zip(control.operands, given, strict=True)  # Constants settle the trip count.
-        given = [
-            c.clone(x, []) if x.opcode == "constant" and not x.shape.rank else y for x, y in pairs
-        ]
-        results = c.elements(c.clone(with_own_bodies(control), given))
-        return c.op("tuple", results[result.attrs["index"]])
 
-    def touched(c: Editor, x: Instruction) -> list[Write]:
-        uses = [] if x.opcode == "reshape" else c.uses(x)
-        whole = [
-            y for y, view in uses if not reads_little(y, view) for z in y.operands if z is view
-        ]
-        strays.extend(whole[1:])  # One makes the next version, or returns the last.
-        places = (place_of(c, y) for y, view in uses if is_update(y) or reads_little(y, view))
-        return [Write(place, c.full(x.shape.with_dims(place.dims), 0)) for place in places]
-
-    code = build((x.shape for x in control.operands), twin, "places", b.origin)
-    with b.inside(code) as scout:
-        writes = journal(scout, code.root.operands[0], touched)
+def _touched_in_advance(b: Editor, control: Instruction, index: int, number: int) -> list[Place]:
+    """Found by a copy of the control that does nothing else, if that needs no array to work in."""
+    c = Builder(b.origin)
+    given = [(c.parameter(x.shape), x) for x in control.operands]
+    operands = [x if integer_value(y) is None else c.clone(y, []) for x, y in given]
+    result = c.elements(c.clone(with_own_bodies(control), operands))[index]
+    with b.inside(code := c.finish(c.op("tuple", result), "places")) as scout:
+        writes = journal(scout, result, _touches)
         scout.set_operands(code.root, [x for write in writes for x in write.parts[:-1]])
     remove_dead_code(module := Module("places", code))
     loops = (x for each in module.computations for x in each.instructions if x.opcode == "loop")
     carried = [x for loop in loops for x in loop.operands[: state_size(loop)] if is_large(x.shape)]
-    is_steered = code.users()[code.parameters[operand_behind(result) or 0]]
-    if strays or is_steered or any(x.opcode not in FILLS for x in carried):
-        return None
+    if code.users()[code.parameters[number]] or any(x.opcode not in FILLS for x in carried):
+        return []
     starts = dict(zip(code.root.operands, b.inline(code, control.operands).operands, strict=True))
     return [write.mapped(lambda x: starts.get(x, x)).place for write in writes]

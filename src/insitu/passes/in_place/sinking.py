@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from insitu.analysis.loops import has_bodies, passed_operands, state_size, trip_count
+from insitu.analysis.loops import has_bodies, passed_operands, state_size, trip_count, usual_bodies
 from insitu.analysis.registers import is_large, is_small, runs_in_registers
 from insitu.analysis.summaries import has_index_rule
 from insitu.analysis.updates import elements_written, is_few, is_update, reads_little, versions
@@ -32,7 +32,8 @@ def elements_read(user: Instruction, x: Instruction) -> float | None:
     numbers, is_loop = parameters_for(user, x), user.opcode == "loop"
     if is_loop and numbers[0] < state_size(user):
         return None
-    uses = (use for c in user.called for n in numbers for use in Editor(c).uses(c.parameters[n]))
+    bodies = usual_bodies(user)
+    uses = (use for c in bodies for n in numbers for use in Editor(c).uses(c.parameters[n]))
     counts = [elements_read(*use) for use in uses]
     total, runs = sum(filter(None, counts)), trip_count(user) or math.inf if is_loop else 1
     return None if None in counts else total and total * runs

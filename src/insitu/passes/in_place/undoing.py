@@ -10,7 +10,7 @@ from insitu.analysis.loops import control_of, has_bodies
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import Versions, elements_written, is_few, is_update, previous_version
 from insitu.hlo import Instruction
-from insitu.passes.editor import Editor
+from insitu.passes.editor import Editor, Use
 from insitu.passes.in_place.chains import can_take_over, kept_arrays
 from insitu.passes.in_place.journals import journal
 from insitu.passes.in_place.places import Write, place_of, written
@@ -30,13 +30,15 @@ def _overwritten(b: Editor, x: Instruction) -> list[Write]:
     return [Write(place := place_of(b, x), place.take(b, x.operands[0]))] if is_update(x) else []
 
 
-def read_undone(b: Editor, users: Iterable[Instruction], chain: Versions) -> bool:
-    """Let some users have the older of some versions from the latest, which comes first."""
-    chain = [x for x in chain if x.opcode != "reshape"]
+def late_uses(b: Editor, users: Iterable[Instruction], chain: Versions) -> list[Use]:
+    """Those of older versions that could wait for the latest, which is the first of the chain."""
+    older = {*map(without_reshapes, chain)} - {*map(without_reshapes, chain[:1])}
     pairs = ((user, x) for user in users for x in user.operands if user.opcode != "reshape")
-    late = [
-        (y, x) for y, x in pairs if without_reshapes(x) in chain[1:] and not b.depends(chain[0], y)
-    ]
+    return [(y, x) for y, x in pairs if without_reshapes(x) in older and not b.depends(chain[0], y)]
+
+
+def read_undone(b: Editor, users: Iterable[Instruction], chain: Versions) -> bool:
+    chain, late = [x for x in chain if x.opcode != "reshape"], late_uses(b, users, chain)
     oldest = max((chain.index(without_reshapes(x)) for _, x in late), default=0)
     undone = {chain[0]: chain[0]}
     for step, before in pairwise(chain[: oldest + 1]):

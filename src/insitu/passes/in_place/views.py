@@ -25,7 +25,7 @@ from insitu.passes.tidy import compact
 
 
 def work_on_whole_arrays(b: Editor) -> None:
-    each_hidden_update(b, _widen_one, usually=True)
+    each_hidden_update(b, _widen_one)
 
 
 def _widen_one(
