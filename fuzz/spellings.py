@@ -31,6 +31,8 @@ def spelling_program(seed, scale=1):
     step = _step(rng, rng.choice([0, 1, 1, 2, 2]))
     if rng.random() < 0.08:
         step = _queue(rng, _plain(rng))
+    elif rng.random() < 0.08:
+        step = _of_unknown_length(rng, _step(rng, rng.choice([0, 1])))
 
     def main(b, given):
         def body(c, xs):
@@ -115,6 +117,8 @@ _MASKS = [
     lambda n, i, k: (n >= i) ^ (n >= i + k),
     lambda n, i, k: ((n - i) & _period(n) - 1) < k,
     lambda n, i, k: _op(n, "reverse", dimensions=(0,)).equals(i),
+    lambda n, i, k: n.convert(F32).equals((i + k).convert(F32)),
+    lambda n, i, k: _op((n >> 1) - (i >> 1), "sign").equals(0),
 ]
 
 
@@ -250,6 +254,32 @@ def _looped(rng, inner):
             return [(count + 1).inst, inner(y, number + count, row).inst]
 
         return Term(x.b, counted_loop(x.b, trips, [x.inst], [i.inst, u.inst], body)[0])
+
+    return step
+
+
+def _of_unknown_length(rng, inner):
+    """Such a loop can be given a view that has strides, and one predicate for the whole table."""
+    view, is_guarded = rng.choice([None, _flipped, _first_half, _put_back]), rng.random() < 0.4
+
+    def loop(x, i, u):
+        def test(c, xs):
+            count, _, number, _ = (Term(c, each) for each in c.elements(xs[0]))
+            return (count < (number & 3)).inst
+
+        def body(c, xs):
+            count, y, number, row = (Term(c, each) for each in c.elements(xs[0]))
+            state = count + 1, inner(y, number + count, row), number, row
+            return c.op("tuple", *(each.inst for each in state))
+
+        start = x.b.op("tuple", x.b.index(0), x.inst, i.inst, u.inst)
+        parts = {"condition": test, "body": body}
+        parts = {name: build([start.shape], part, name) for name, part in parts.items()}
+        return Term(x.b, x.b.elements(x.b.op("while", start, **parts))[1])
+
+    def step(x, i, u):
+        new = view(x, lambda y: loop(y, i, u)) if view else loop(x, i, u)
+        return _spread((i & 4).equals(0), x).select(new, x) if is_guarded else new
 
     return step
 

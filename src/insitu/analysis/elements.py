@@ -29,7 +29,7 @@ from insitu.hlo.algebra import (
     wrapped,
 )
 from insitu.hlo.index_rules import Integers
-from insitu.hlo.shape import DTYPE_OF_NUMPY, PRED, Array
+from insitu.hlo.shape import DTYPE_OF_NUMPY, F32, F64, PRED, Array
 
 MAX_BRANCHES = 12
 MAX_TABLE_SIZE = 100
@@ -47,6 +47,30 @@ def constant(value: Array) -> Expr:
 
 def _float(value: float) -> Expr:
     return Expr(_float, (value,), UNBOUNDED)
+
+
+def rounded(x: Expr, dtype: DType) -> Expr:
+    """An integer as a float. Rounding keeps the order of two, if one of them is exact."""
+    return Expr(rounded, (x, dtype), UNBOUNDED) if x.variables or x.arrays else _as_float(x, dtype)
+
+
+def _as_float(x: Expr, dtype: DType) -> Expr:
+    return constant(np.array(x.number).astype(dtype.numpy))
+
+
+def _as_integers(x: Expr, y: Expr) -> tuple[Expr, Expr] | None:
+    """Two integers that compare as these floats do."""
+    if x.build is not rounded:
+        found = _as_integers(y, x) if y.build is rounded else None
+        return found and (found[1], found[0])
+    (whole, dtype), value = x.args, value_of(y)
+    if y.build is not rounded and (value is None or not float(value).is_integer()):
+        return None
+    other = y.args[0] if y.build is rounded else number(int(value))
+    exact = 2 ** (np.finfo(dtype.numpy).nmant + 1)
+    return (
+        (whole, other) if any(-exact < z.low and z.high < exact for z in (whole, other)) else None
+    )
 
 
 def value_of(x: Expr) -> Any:
@@ -129,6 +153,9 @@ class Operation:
                 return select(
                     x.args[0], *(self(*xs[:n], side, *xs[n + 1 :]) for side in x.args[1:])
                 )
+        is_plain = self.opcode == "compare" and "TOTALORDER" not in self.like.attrs.values()
+        if is_plain and (pair := _as_integers(*xs)):
+            return _COMPARISONS[str(self.direction)](pair[0] - pair[1])
         found = self._arithmetic(*xs) if self.is_arithmetic else None
         bounds = self.dtype.limits if _is_whole(self.dtype) else UNBOUNDED
         return found or self._identity(*xs) or Expr(self, xs, bounds)
@@ -147,7 +174,9 @@ class Operation:
         if self.opcode == "compare":
             return _COMPARISONS[str(self.direction)](xs[0] - xs[1])
         if self.opcode == "convert" and not _is_whole(self.dtype):
-            return select(xs[0], _float(1.0), _float(0.0)) if is_predicate(xs[0]) else None
+            if is_predicate(xs[0]):
+                return select(xs[0], _float(1.0), _float(0.0))
+            return rounded(xs[0], self.dtype) if self.dtype in (F32, F64) else None
         if self.opcode == "convert":
             return _COMPARISONS["NE"](xs[0]) if self.dtype is PRED else wrapped(xs[0], self.dtype)
         if self.dtype is PRED:

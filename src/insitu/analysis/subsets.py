@@ -111,7 +111,7 @@ def _solved(case: Expr, index: Index, whole: Sequence[Expr]) -> Index | None:
     ):
         unknowns.append(rounded := variable(("quotient", len(unknowns)), atom.low, atom.high))
         rest = atom.args[0] - rounded * atom.args[1]
-        facts = [f + (rounded - atom) * f.terms.get(atom, 0) for f in facts]
+        facts = [substituted(f, {atom: rounded}) for f in facts]
         facts += [rest, atom.args[1] - 1 - rest]
     orders = (False, True)[: 1 + any(x.args[0][0] == "quotient" for x in unknowns)]
     found = [_eliminated(facts, index, list(unknowns), order) for order in orders]

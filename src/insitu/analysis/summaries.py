@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from insitu.analysis.combiners import identity_of
-from insitu.analysis.elements import Operation, constant, element_of, is_zero, value_of
+from insitu.analysis.elements import Operation, constant, element_of, is_zero, rounded, value_of
 from insitu.analysis.ranges import wrapped_index
 from insitu.analysis.registers import is_large
 from insitu.analysis.subsets import FRACTION, rare_form
@@ -45,7 +45,7 @@ from insitu.hlo.algebra import (
 )
 from insitu.hlo.index_rules import Read
 from insitu.hlo.ir import in_order
-from insitu.hlo.shape import PRED, Dims
+from insitu.hlo.shape import F32, F64, PRED, Dims
 
 MAX_BASE_SIZE = 600  # A larger base is not going to become a plain array again.
 MAX_USUAL_VALUES = 8
@@ -155,6 +155,8 @@ class Summaries:
         if inst.opcode == "iota" and inst.shape.dtype.is_integer:
             count = index[inst.attrs["iota_dimension"]]
             return Summary(count) if count.high <= inst.shape.dtype.limits[1] else None
+        if inst.opcode == "iota" and inst.shape.dtype in (F32, F64) and not self.is_exact:
+            return Summary(rounded(index[inst.attrs["iota_dimension"]], inst.shape.dtype))
         if inst.opcode == "constant":
             base = constant(inst.literal) if inst.shape.size == 1 else _progression(inst, index)
             return Summary(base) if base else None
@@ -217,6 +219,7 @@ class Summaries:
             return not is_fold or any(value_of(self.of(x).base) is not None for x in terms)
         if kind_of(inst) is Kind.MOVEMENT:
             return len(inst.operands) == 1 or (is_whole and len(inst.operands) <= MAX_INDEX_PARTS)
+        is_whole |= inst.opcode == "convert" and inst.operands[0].shape.dtype.is_integer
         return is_whole and kind_of(inst) is Kind.ELEMENTWISE and Operation.of(inst).is_arithmetic
 
     def mattering(self, inst: Instruction) -> list[Read]:

@@ -237,8 +237,9 @@ def holds(x: Expr) -> Expr:
             if atom.build is select:
                 return select(atom.args[0], first, second)
             return either(first, second) if k > 0 else both(first, second)
-    if len(x.terms) == 1 and is_predicate(atom := next(iter(x.terms))):
-        return atom if x.terms[atom] > 0 else ~atom
+    if len(x.terms) <= 2 and all(map(is_predicate, x.terms)):
+        atom, k = next(iter(x.terms.items()))
+        return select(atom, holds(x + (1 - atom) * k), holds(x - atom * k))
     for step in sorted({abs(k) for k in x.terms.values()} - {1}, reverse=True):
         if (coarse := x // step).terms.keys() <= x.terms.keys():  # The finer terms cannot tip it.
             return holds(coarse)

@@ -12,6 +12,8 @@ from insitu.hlo.attributes import Direction
 from insitu.hlo.shape import PRED, S32, S64, U64, array_shape
 from insitu.passes.editor import Editor
 
+MAX_SPELLED_SIZE = 6
+
 
 class Expressions(ABC):
     """Gives arrays with an axis for each variable."""
@@ -34,6 +36,13 @@ class Expressions(ABC):
             return reduce(lambda p, q: b.map("add", p, q), terms)
         value = self._atom(x, type_for(x))
         return value if value.shape.dtype is dtype else b.map("convert", value, shape=shape)
+
+    def settled(self, x: Expr) -> Expr:
+        """With its choices computed, so that a comparison need not spell out each of them."""
+        place = a.flattened(self.variables, self.dims)
+        choices = (y for y in x.terms if y.build not in (a.variable, a.load) and a.is_indexed(y))
+        made = {y: self.integer(y, type_for(y)) for y in choices if y.size > MAX_SPELLED_SIZE}
+        return a.substituted(x, {y: a.load(z, place, (y.low, y.high)) for y, z in made.items()})
 
     def _scaled(self, atom: Expr, k: int, dtype: DType) -> Instruction:
         value = self.integer(atom, dtype)

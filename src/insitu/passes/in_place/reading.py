@@ -101,6 +101,8 @@ class Reader(Expressions):
     def _reads(self, x: Instruction, index: Index) -> list[Read]:
         if x.opcode != "broadcast" and not (x in self.unmade and has_index_rule(x)):
             return []
+        if kind_of(x) is Kind.UPDATE or x.opcode in ("concatenate", "pad"):
+            index = tuple(map(self.settled, index))
         reads = [read for read in self.b.summaries.reads(x, index) if read.when.number != 0]
         if kind_of(x) in (Kind.ELEMENTWISE, Kind.REDUCTION) or x.opcode == "scatter":
             return reads

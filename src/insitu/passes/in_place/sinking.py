@@ -107,6 +107,10 @@ def _would_copy(b: Editor, last: Instruction) -> bool:
 
 def _make_inside(b: Editor, control: Instruction, code: Sequence[Instruction]) -> None:
     """Move some work into the bodies that are given its last instruction."""
+    code = [
+        *(x for y in code for x in y.operands if x.opcode == "constant" and not x.shape.rank),
+        *code,
+    ]
     inputs = dict.fromkeys(x for inst in code for x in inst.operands if x not in code)
     numbers, given = parameters_for(control, code[-1]), {x: pass_in(b, control, x) for x in inputs}
     for callee in control.called:
