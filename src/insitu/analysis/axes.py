@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from insitu.hlo import OPS, Instruction, Kind, kind_of
-from insitu.hlo.algebra import UNBOUNDED, Expr, Index, any_index, substituted, variable
+from insitu.analysis.reads import dims_of, reads_of
+from insitu.hlo import OPS, Instruction
+from insitu.hlo.algebra import Expr, Index, any_index, substituted, variable
 from insitu.hlo.index_rules import Read
-from insitu.hlo.shape import Dims
 
 
 class Cut(NamedTuple):
@@ -18,11 +18,6 @@ class Cut(NamedTuple):
     axis: int | None  # of the result; None if it is folded away, so that each part adds to all
     operands: tuple[int | None, ...]  # the axis of each; None if every part takes all of it
     parts: int  # the most that there can be, all equal
-
-
-def dims_of(inst: Instruction) -> Dims:
-    """Of its result, or of the first if it has several."""
-    return inst.shape.leaves()[0][1].dims
 
 
 def axis_in_result(inst: Instruction, number: int, axis: int) -> int | None:
@@ -41,7 +36,7 @@ def cuts_of(inst: Instruction) -> list[Cut]:
     return [cut for cut in cuts if cut]
 
 
-def _cut(inst: Instruction, axis: int | None, x: Expr, reads: list[Read]) -> Cut | None:
+def _cut(inst: Instruction, axis: int | None, x: Expr, reads: Sequence[Read]) -> Cut | None:
     axes: dict[int, int | None] = {}
     for read in reads:
         moving = next((n for n, at in enumerate(read.at) if x in at.variables), None)
@@ -62,32 +57,14 @@ def _cut(inst: Instruction, axis: int | None, x: Expr, reads: list[Read]) -> Cut
     return Cut(axis, tuple(map(axes.get, range(len(inst.operands)))), parts)
 
 
-def _reads(inst: Instruction) -> tuple[Index, list[Read]] | None:
-    """Any index of the result, and all that is read for it, indices too."""
-    rule, leaves = OPS[inst.opcode].reads, inst.shape.leaves()
-    if not leaves or not all(x.size for y in (inst, *inst.operands) for _, x in y.shape.leaves()):
+def _reads(inst: Instruction) -> tuple[Index, Sequence[Read]] | None:
+    arrays = [x for y in (inst, *inst.operands) for _, x in y.shape.leaves()]
+    if not inst.shape.leaves() or not all(x.size for x in arrays):
         return None
     index = any_index(dims_of(inst))
     if inst.opcode in ("iota", "opt-barrier") or _is_part_of_a_rule(inst):
         return index, [Read(0, index)] * len(inst.operands)
-    is_recast = inst.opcode == "bitcast-convert" and inst.shape.dims != inst.operands[0].shape.dims
-    if rule is None or is_recast:
-        return None
-    # The rule of a fold or a scatter is for one array, and any others go with it.
-    groups = [[n] for n in range(len(inst.operands))]
-    if (count := len(leaves)) > 1 and kind_of(inst) is not Kind.WHOLE:
-        first, last = list(range(count)), list(range(len(groups) - count, len(groups)))
-        groups = [first, *groups[count:-count], last]
-    one = replace(inst, shape=leaves[0][1], operands=[inst.operands[group[0]] for group in groups])
-    reads = []
-
-    def integers(array: Instruction, at: Index) -> Expr:
-        if at:  # Only a gather's or a scatter's indices are not scalars.
-            reads.append(Read(1, at))
-        return variable(("element", array, at), *UNBOUNDED)
-
-    reads += rule(one, index, integers)
-    return index, [read._replace(operand=n) for read in reads for n in groups[read.operand]]
+    return None if (reads := reads_of(inst)) is None else (index, reads)
 
 
 def _is_part_of_a_rule(inst: Instruction) -> bool:

@@ -29,6 +29,7 @@ from insitu.hlo.algebra import (
     wrapped,
 )
 from insitu.hlo.index_rules import Integers
+from insitu.hlo.indexing import is_total_order
 from insitu.hlo.shape import DTYPE_OF_NUMPY, F32, F64, PRED, Array
 
 MAX_BRANCHES = 12
@@ -153,7 +154,7 @@ class Operation:
                 return select(
                     x.args[0], *(self(*xs[:n], side, *xs[n + 1 :]) for side in x.args[1:])
                 )
-        is_plain = self.opcode == "compare" and "TOTALORDER" not in self.like.attrs.values()
+        is_plain = self.opcode == "compare" and not is_total_order(self.like)
         if is_plain and (pair := _as_integers(*xs)):
             return _COMPARISONS[str(self.direction)](pair[0] - pair[1])
         found = self._arithmetic(*xs) if self.is_arithmetic else None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from insitu.hlo import Computation, Instruction
+from insitu.hlo.indexing import is_total_order
 from insitu.hlo.ir import reachable
 from insitu.hlo.shape import PRED
 
@@ -36,7 +37,7 @@ def _key(comparator: Computation, test: Instruction) -> Key | None:
     dtype = test.operands[0].shape.dtype
     if not (dtype is PRED or dtype.bits >= (16 if dtype.is_float else 8)):
         return None
-    is_total = test.attrs.get("type") == "TOTALORDER" or test.attrs.get("order") == "TOTAL"
+    is_total = is_total_order(test)
     firsts, seconds = comparator.parameters[::2], comparator.parameters[1::2]
     for direction, (x, y) in (("GT", test.operands), ("LT", test.operands[::-1])):
         if _is_mirrored(x, y, firsts, seconds):

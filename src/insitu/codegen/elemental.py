@@ -11,10 +11,17 @@ from insitu.codegen.elementwise import emit_elementwise
 from insitu.codegen.folds import FOLDS, Term, fold
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine, Index
-from insitu.codegen.movement import MOVEMENT
+from insitu.codegen.movement import counted, moved, recast
 from insitu.codegen.values import Value
-from insitu.hlo import HloError, Instruction
+from insitu.hlo import HloError, Instruction, Kind, kind_of
 from insitu.hlo.shape import Dims
+
+_BY_KIND = {
+    Kind.MOVEMENT: moved,
+    Kind.LOOKUP: moved,
+    Kind.GENERATOR: counted,
+    Kind.ELEMENTWISE: recast,
+}
 
 
 class Source(Protocol):
@@ -68,10 +75,12 @@ class Elements:
             return [self.f.constant(inst.shape.dtype, inst.literal)]
         if opcode == "tuple":
             return [self.at(x, index.reshaped(x.shape.dims)) for x in inst.operands]
-        if keeps_position(inst) and opcode != "reshape":
+        if opcode == "reshape":
+            return [self.at(inst.operands[0], index.reshaped(inst.operands[0].shape.dims))]
+        if keeps_position(inst):
             return [emit_elementwise(inst, [self.at(operand, index) for operand in inst.operands])]
-        if opcode in MOVEMENT:
-            return [MOVEMENT[opcode](self, inst, index)]
+        if rule := _BY_KIND.get(kind_of(inst)):
+            return [rule(self, inst, index)]
         if opcode not in FOLDS:
             raise HloError(inst, "insitu cannot compile this operation")
         return FOLDS[opcode](self, inst, index)

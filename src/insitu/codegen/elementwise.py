@@ -18,6 +18,7 @@ from insitu.codegen.formats import (
 from insitu.codegen.math import FUNCTIONS
 from insitu.codegen.values import Value, integer_like, intrinsic_suffix, same_lanes
 from insitu.hlo import Computation, DType, HloError, Instruction
+from insitu.hlo.indexing import is_total_order
 from insitu.hlo.shape import F64, PRED, S32
 
 Rule = Callable[..., Value]
@@ -98,7 +99,7 @@ def total_order_key(x: Value) -> Value:
 
 
 def _compare(inst: Instruction, x: Value, y: Value) -> Value:
-    total = inst.attrs.get("type") == "TOTALORDER" or inst.attrs.get("order") == "TOTAL"
+    total = is_total_order(inst)
     if total and x.dtype.is_float:
         x, y = total_order_key(x), total_order_key(y)
     return x.compare(inst.attrs["direction"], y)

@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from insitu.analysis.access import is_uniform, keeps_position
+from insitu.analysis.reads import reads_of
 from insitu.codegen.combiner import ACCUMULATORS, MAX_CHAIN, MAX_LATER_CHAIN, Combiner
 from insitu.codegen.function import Function, Values
 from insitu.codegen.index import Affine, Index, weighted_sum
-from insitu.codegen.movement import Operands, all_of, undilate
+from insitu.codegen.places import Access, Operands
 from insitu.codegen.values import Value
 from insitu.hlo import OPS, Instruction, Kind, kind_of
-from insitu.hlo.indexing import dot_sides
 from insitu.hlo.ir import reachable
+from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims, other_axes, row_major_strides
 
 MAX_UNROLLED_TERMS = 4
@@ -222,83 +223,26 @@ def _computed(inputs: Sequence[Instruction], e: Folder) -> set[Instruction]:
     return reachable(inputs, given) - given
 
 
-def _reduce_window(e: Folder, inst: Instruction, index: Index) -> list[Value]:
-    count, window = len(inst.operands) // 2, inst.attrs["window"]
-    inputs, combiner = inst.operands[:count], Combiner.of(inst.attrs["to_apply"])
-    dims, axes = inputs[0].shape.dims, index.axes(e.f)
+def _fold_by_rule(e: Folder, inst: Instruction, index: Index) -> list[Value]:
+    """A product or a sliding window. Padding counts as 0, or as what leaves a total alone."""
+    reads, index = reads_of(inst) or (), Index.at(index.dims, index.axes(e.f))
+    combiner = Combiner.of(inst.called[0]) if inst.called else Combiner.sum(inst.shape.dtype)
+    initial = _initial_values(e, inst) if inst.called else None
 
     def term(at: list[Affine]) -> Values:
-        places, tests = [], []
-        for w, axis, tap, size in zip(window, axes, at, dims, strict=True):
-            padded = axis * w.stride + tap * w.window_dilation + -w.low
-            place, is_element = undilate(e, padded, w.base_dilation, size)
-            places.append(place)
-            tests += is_element
-        inside, pairs = all_of(e, tests), zip(inputs, combiner.identity or initial, strict=True)
-        return [inside.select(e.at(x, Index.at(dims, places)), filler) for x, filler in pairs]
+        accesses = [Access(e, inst, read, index, at) for read in reads]
+        inside = accesses[0].test()
+        if initial:
+            pairs = zip(accesses, combiner.identity or initial, strict=True)
+            return [inside.select(x.element(), filler) for x, filler in pairs]
+        x, y = inside.select(accesses[0].element(), 0), accesses[1].element()
+        return [x & y if x.dtype is PRED else x * y]
 
-    sizes, initial = tuple(w.size for w in window), _initial_values(e, inst)
-    return list(e.fold(combiner, sizes, term, index.linear.lanes, False, initial))
-
-
-def dot_operand_index(
-    inst: Instruction, number: int, axes: Sequence[Affine], summed: Sequence[Affine]
-) -> Index:
-    """Where an operand is read, given the result's axes and a place along the contracted ones."""
-    sides, dims = dot_sides(inst), inst.operands[number].shape.dims
-    side = sides[number]
-    first = len(side.batch) + number * len(sides[0].free)
-    places = [*axes[: len(side.batch)], *axes[first : first + len(side.free)], *summed]
-    by_axis = dict(zip(side.batch + side.free + side.contracting, places, strict=True))
-    return Index.at(dims, (by_axis[axis] for axis in range(len(dims))))
-
-
-def _product(x: Value, y: Value) -> Value:
-    return x & y if x.dtype is PRED else x * y
-
-
-def _dot(e: Folder, inst: Instruction, index: Index) -> list[Value]:
-    axes = index.axes(e.f)
-
-    def term(at: list[Affine]) -> Values:
-        x, y = (e.at(inst.operands[n], dot_operand_index(inst, n, axes, at)) for n in (0, 1))
-        return [_product(x, y)]
-
-    extents = tuple(inst.operands[0].shape.dims[axis] for axis in dot_sides(inst)[0].contracting)
-    return list(e.fold(Combiner.sum(inst.shape.dtype), extents, term, index.linear.lanes, True))
-
-
-def _convolution(e: Folder, inst: Instruction, index: Index) -> list[Value]:
-    (lhs, rhs), labels, window = inst.operands, inst.attrs["dim_labels"], inst.attrs["window"]
-    axes = index.axes(e.f)
-    batch, feature, *spatial = (axes[axis] for axis in labels.out)
-    outputs, inputs = (rhs.shape.dims[axis] for axis in labels.rhs[:2])
-    batch_group = feature.divide(e.f, outputs // inst.attrs["batch_group_count"])[0]
-    feature_group = feature.divide(e.f, outputs // inst.attrs["feature_group_count"])[0]
-    batch += batch_group * inst.shape.dims[labels.out[0]]
-
-    def element(x: Instruction, order: Dims, places: list[Affine]) -> Value:
-        return e.at(x, Index.at(x.shape.dims, (places[order.index(a)] for a in range(len(order)))))
-
-    def term(at: list[Affine]) -> Values:
-        *taps, channel = at
-        image, kernel, tests = [batch, feature_group * inputs + channel], [feature, channel], []
-        for w, axis, tap, lhs_axis in zip(window, spatial, taps, labels.lhs[2:], strict=True):
-            padded = axis * w.stride + tap * w.window_dilation + -w.low
-            place, is_element = undilate(e, padded, w.base_dilation, lhs.shape.dims[lhs_axis])
-            image.append(place)
-            kernel.append(tap * -1 + (w.size - 1) if w.reversed else tap)
-            tests += is_element
-        pixel = all_of(e, tests).select(element(lhs, labels.lhs, image), 0)
-        return [_product(pixel, element(rhs, labels.rhs, kernel))]
-
-    extents = (*(w.size for w in window), inputs)
-    return list(e.fold(Combiner.sum(inst.shape.dtype), extents, term, index.linear.lanes, True))
+    extents = tuple(x.count for x in reads[0].over)
+    return list(e.fold(combiner, extents, term, index.linear.lanes, not initial, initial))
 
 
 FOLDS: dict[str, Callable[[Folder, Instruction, Index], list[Value]]] = {
     "reduce": _reduce,
-    "reduce-window": _reduce_window,
-    "dot": _dot,
-    "convolution": _convolution,
+    **dict.fromkeys(["reduce-window", *PRODUCTS], _fold_by_rule),
 }

@@ -247,18 +247,6 @@ class Index:
     def axes(self, f: Function) -> list[Affine]:
         return [self.span(f, axis, axis + 1) for axis in range(len(self.dims))]
 
-    def select(self, f: Function, axes: Dims) -> Index:
-        """The place in the array that has only these axes. Neighbouring ones stay merged."""
-        dims = tuple(self.dims[axis] for axis in axes)
-        if self._axes is not None:
-            return Index.at(dims, (self._axes[axis] for axis in axes))
-        linear, start = Affine(), 0
-        for n, axis in enumerate(axes):
-            if axes[n + 1 : n + 2] != (axis + 1,):
-                linear += self.span(f, axes[start], axis + 1) * math.prod(dims[n + 1 :])
-                start = n + 1
-        return Index(dims, linear)
-
     def reshaped(self, dims: Dims) -> Index:
         if self._axes is not None and [n for n in dims if n > 1] == [n for n in self.dims if n > 1]:
             real = iter(

@@ -13,7 +13,7 @@ from insitu.codegen.elementwise import apply_scalar_code
 from insitu.codegen.folds import reduce_together
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.memory import Memory
-from insitu.codegen.movement import window_index, window_parts
+from insitu.codegen.places import written_place
 from insitu.codegen.values import Value
 from insitu.hlo import Instruction
 from insitu.hlo.indexing import scatter_operands, windows_of
@@ -86,7 +86,7 @@ def store_outputs(e: Elements, outputs: Outputs, index: Index) -> None:
         place = index.reshaped(visited_dims(output))
         if output.opcode == "dynamic-update-slice":
             value = e.at(output.operands[1], place)
-            place = window_index(e, output, output.operands[2:], place)
+            place = written_place(e, output, place)
         else:
             value = e.at(output, place)
         stores.append((result, place.linear, value))
@@ -120,10 +120,14 @@ def scatter_place(e: Elements, inst: Instruction, index: Index) -> tuple[Value, 
     """Whether an update's window fits in the target, and if so where the element goes."""
     (targets, indices, _), w = scatter_operands(inst), windows_of(inst)
     dims, sizes = targets[0].shape.dims, w.sizes(index.dims)
-    starts, axes = window_parts(e, w, indices, index)
-    tests = [e.f.constant(PRED, True)]
-    for axis, start in starts.items():
-        wide, greatest = start.resize(S64), dims[axis] - sizes[axis]
-        tests.append(wide.bitcast(U64) <= greatest)
-        axes[axis] += Affine.of(wide, greatest)
+    given, tests = index.axes(e.f), [e.f.constant(PRED, True)]
+    box = dict(zip(w.indices_axes, (given[axis] for axis in w.batch_axes), strict=True))
+    at = dict(zip(w.spanned_axes, (given[axis] for axis in w.window_axes), strict=True))
+    at |= zip(w.operand_batching, map(box.__getitem__, w.indices_batching), strict=True)
+    for component, axis in enumerate(w.start_axes):
+        place = (box.get(n, Affine(component)) for n in range(w.indices_rank))
+        start = e.at(indices, Index.at(indices.shape.dims, place)).resize(S64)
+        tests.append(start.bitcast(U64) <= dims[axis] - sizes[axis])
+        at[axis] = at.get(axis, Affine()) + Affine.of(start, dims[axis] - sizes[axis])
+    axes = (at.get(axis, Affine()) for axis in range(len(dims)))
     return reduce(Value.__and__, tests[1:] or tests), Index.at(dims, axes).linear

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from insitu.analysis.loops import Progression
-from insitu.codegen.movement import clamped
+from insitu.codegen.places import clamped
 from insitu.codegen.values import Value
 from insitu.cuda import commands as c
 from insitu.cuda.layout import Layout, Place, Places

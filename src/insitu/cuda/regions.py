@@ -14,7 +14,7 @@ from insitu.analysis.registers import is_small
 from insitu.codegen.elemental import Elements, Source
 from insitu.codegen.function import ASSUMED_TRIPS
 from insitu.codegen.index import Affine, Index
-from insitu.codegen.movement import window_index
+from insitu.codegen.places import written_place
 from insitu.codegen.region import Layout, Region, emit_region
 from insitu.codegen.small_arrays import InRegisters
 from insitu.codegen.values import Value
@@ -112,7 +112,7 @@ class _WarpRegion(Region):
         e, elements = Elements(self.f, {x: self.source(x) for x in starts}), self.array(new)
 
         def place(at: Affine) -> Affine:
-            return window_index(e, inst, starts, Index(new.shape.dims, at)).linear
+            return written_place(e, inst, Index(new.shape.dims, at)).linear
 
         if not is_small(inst.shape) and self.registers.has_spread(elements):
             self.registers.store_spread(self.memory(target), elements, place)

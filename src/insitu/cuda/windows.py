@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from insitu.analysis.access import routine_in, window_of
+from insitu.analysis.access import routine_in
 from insitu.analysis.loops import integer_value
+from insitu.analysis.views import View, view_of, written_view
 from insitu.codegen.index import weighted_sum
-from insitu.codegen.movement import clamped
+from insitu.codegen.places import clamped
 from insitu.codegen.values import Value
 from insitu.cuda.tasks import Task, Words
 from insitu.cuda.threads import WORD_BYTES, Team
 from insitu.hlo import Instruction
-from insitu.hlo.shape import row_major_strides
 from insitu.memory.buffers import Buffer
 from insitu.passes.patterns import without_reshapes
 from insitu.runtime.thunks import OperationThunk, buffer_uses
@@ -73,52 +73,34 @@ def routine_windows(thunk: OperationThunk) -> tuple[list[Window], list[Window]]:
         return [*map(Window.whole, thunk.operands)], results
     for number, output in enumerate(thunk.instruction.called[0].root.operands):
         if output.opcode == "dynamic-update-slice":
-            results[number] = _window(thunk, output)
-    return [_window(thunk, operand) for operand in routine.operands], results
+            results[number] = _window(thunk, written_view(output))
+    return [_window(thunk, view_of(x)) for x in routine.operands], results
 
 
 def copied_windows(thunk: OperationThunk) -> tuple[Window, Window] | None:
     """The target and the source, if a fusion does no more than copy one to the other."""
     root = without_reshapes(thunk.instruction.called[0].root)
     is_update = root.opcode == "dynamic-update-slice"
-    source = without_reshapes(root.operands[1]) if is_update else root
-    if not all(map(_is_window, (root, source))):
+    views = [view_of(root.operands[1]), written_view(root)] if is_update else [view_of(root)]
+    given = (x for view in views for x in (view.base, *(start.place for start in view.starts)))
+    if not all(x.opcode == "parameter" for x in given) or not all(x.is_contiguous for x in views):
         return None
-    target = _window(thunk, root) if is_update else Window.whole(thunk.results[0])
-    return target, _window(thunk, source)
+    target = _window(thunk, views[1]) if is_update else Window.whole(thunk.results[0])
+    return target, _window(thunk, views[0])
 
 
-def _is_window(inst: Instruction) -> bool:
-    if not (box := window_of(inst)):
-        return inst.opcode == "parameter"
-    (starts, sizes), whole = box, inst.operands[0]
-    given = [without_reshapes(whole), *(x for x in starts if isinstance(x, Instruction))]
-    strides = row_major_strides(whole.shape.dims)
-    last = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return last + 1 == math.prod(sizes) and all(x.opcode == "parameter" for x in given)
-
-
-def _window(thunk: OperationThunk, inst: Instruction) -> Window:
-    """Of a parameter of the thunk's fusion, or of a slice or an update of one."""
-    inst = without_reshapes(inst)
-    if not (box := window_of(inst)):
-        return Window.whole(thunk.operands[inst.attrs["number"]])
-    (starts, sizes), whole = box, inst.operands[0].shape
-    element, offset, shifts = whole.dtype.bytes, 0, []
-    axes = zip(starts, sizes, whole.dims, row_major_strides(whole.dims), strict=True)
-    for start, size, limit, stride in axes:
-        if isinstance(start, int):
-            offset += start * stride * element
-            continue
-        number = start.attrs["number"]
-        given = thunk.instruction.operands[number]
-        shift = Shift(given, thunk.operands[number], limit - size, stride * element)
+def _window(thunk: OperationThunk, view: View) -> Window:
+    """Of a contiguous view of a parameter of the thunk's fusion."""
+    element, buffer = view.base.shape.dtype.bytes, thunk.operands[view.base.attrs["number"]]
+    offset, shifts = view.offset * element, []
+    for start, greatest, stride in view.starts:
+        given = thunk.instruction.operands[number := start.attrs["number"]]
+        shift = Shift(given, thunk.operands[number], greatest, stride * element)
         if (value := integer_value(given)) is None:
             shifts.append(shift)
         else:
             offset += shift.bytes_at(value)
-    buffer = _window(thunk, inst.operands[0]).buffer
-    return Window(buffer, math.prod(sizes) * element, offset, tuple(shifts))
+    return Window(buffer, min(view.size * element, buffer.size), offset, tuple(shifts))
 
 
 def copy_task(name: str, target: Window, source: Window) -> Task:

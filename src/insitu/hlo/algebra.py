@@ -162,6 +162,9 @@ def quotient(x: Expr, divisor: int) -> Expr:
         x.offset // divisor, {a: k // divisor for a, k in x.terms.items() if k % divisor == 0}
     )
     rest = x - whole * divisor
+    if list(rest.terms.values()) == [1] and (inner := next(iter(rest.terms))).build is quotient:
+        dividend, first = inner.args
+        return whole + quotient(dividend + rest.offset * first, first * divisor)
     for common in {math.gcd(k, divisor) for k in rest.terms.values()} - {1}:
         if (coarse := rest // common).size <= rest.size:
             if not any(a.build is quotient and a not in rest.terms for a in coarse.terms):

@@ -1,4 +1,4 @@
-"""The attributes of gather, scatter, folds and conditional, in the form that their users need."""
+"""The attributes of gather, scatter, folds and others, in the form that their users need."""
 
 from __future__ import annotations
 
@@ -125,6 +125,10 @@ def group_size_axes(inst: Instruction) -> Dims:
     (ragged,), left = inst.attrs["lhs_ragged_dims"], dot_sides(inst)[0]
     axes = left.batch + (left.contracting if ragged in left.contracting else left.free)
     return axes[: axes.index(ragged)]
+
+
+def is_total_order(compare: Instruction) -> bool:
+    return compare.attrs.get("type") == "TOTALORDER" or compare.attrs.get("order") == "TOTAL"
 
 
 def branches_of(inst: Instruction) -> tuple[Computation, ...]:

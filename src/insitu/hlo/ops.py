@@ -56,6 +56,7 @@ class Op:
     commutative: bool = False
     effect: bool = False  # runs even if nothing uses it, and in order with other effects
     reads: IndexRule | None = None  # which elements of its operands an element reads
+    is_strided: bool = False  # That rule has one read, at a place that is linear in the index.
     arrays_only: bool = True  # takes no tuples and no tokens
 
 
@@ -301,16 +302,19 @@ OPS: dict[str, Op] = {
     "loop": replace(_LOOP, arity=at_least(0)),
     **_each("conditional case", structured(Kind.CONTROL, at_least(1), structure.conditional)),
 }
-_INDEX_RULES: dict[str, IndexRule] = {
-    **{name: index_rules.in_step for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE},
+_STRIDED: dict[str, IndexRule] = {
     "broadcast": index_rules.broadcast,
     "reshape": index_rules.reshape,
     "transpose": index_rules.transpose,
     "reverse": index_rules.reverse,
     "slice": index_rules.static_slice,
+    "dynamic-slice": index_rules.dynamic_slice,
+}
+_INDEX_RULES: dict[str, IndexRule] = {
+    **{name: index_rules.in_step for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE},
+    **_STRIDED,
     "concatenate": index_rules.concatenate,
     "pad": index_rules.pad,
-    "dynamic-slice": index_rules.dynamic_slice,
     "gather": index_rules.gather,
     "dynamic-update-slice": index_rules.dynamic_update_slice,
     "scatter": index_rules.scatter,
@@ -320,7 +324,10 @@ _INDEX_RULES: dict[str, IndexRule] = {
     "convolution": window_rules.convolution,
     **dict.fromkeys(["sort", "topk", "cumulate"], window_rules.whole_rows),
 }
-OPS |= {name: replace(OPS[name], reads=rule) for name, rule in _INDEX_RULES.items()}
+OPS |= {
+    name: replace(OPS[name], reads=rule, is_strided=name in _STRIDED)
+    for name, rule in _INDEX_RULES.items()
+}
 
 
 # XLA's other opcodes, and what each is a part of.

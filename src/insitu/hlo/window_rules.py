@@ -39,7 +39,12 @@ def convolution(inst: Instruction, index: Index, _: Integers) -> list[Read]:
     turns = zip(taps, inst.attrs["window"], strict=True)
     right = feature, channel, *(w.size - 1 - k if w.reversed else k for k, w in turns)
     return [
-        Read(n, tuple(own[axes.index(a)] for a in range(len(own))), when, (channel, *taps))
+        Read(
+            n,
+            tuple(own[axes.index(a)] for a in range(len(own))),
+            when if n == 0 else ALWAYS,
+            (*taps, channel),
+        )
         for n, (own, axes) in enumerate([(left, labels.lhs), (right, labels.rhs)])
     ]
 

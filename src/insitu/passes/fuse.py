@@ -24,8 +24,10 @@ from insitu.analysis.access import (
 from insitu.analysis.aliasing import AliasAnalysis, Value
 from insitu.analysis.clobbers import clobbered_operands
 from insitu.analysis.loops import has_bodies
+from insitu.analysis.reads import is_read_again
 from insitu.analysis.registers import is_small, is_view, runs_in_registers, written_parts
 from insitu.analysis.remaking import is_better_remade
+from insitu.analysis.views import is_strided
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.attributes import Attributes
 from insitu.hlo.indexing import windows_of
@@ -37,7 +39,6 @@ from insitu.passes.patterns import without_reshapes
 MAX_KERNEL_INSTRUCTIONS = 400
 MAX_KERNEL_DEPTH = 120
 MAX_RECOMPUTATIONS = 8
-_STRIDED = ("reshape", "transpose", "broadcast", "slice", "dynamic-slice", "reverse")
 _FUSIBLE = (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.LOOKUP, Kind.GENERATOR, Kind.REDUCTION)
 
 
@@ -111,19 +112,15 @@ def _operand_access(inst: Instruction, number: int, access: _Access, ordinal: in
     if same := _same_position(inst, number, access):
         return same
     if inst.opcode in PRODUCTS:
-        once = inst.opcode == "dot" and all(
-            x.shape.size == operand.shape.size for x in inst.operands
-        )
-        once = once and inst.shape.size == 1
-        return _Access(inst, number, not once, not once)
+        is_once = inst.shape.size == 1 and not any(is_read_again(inst, n) for n in (0, 1))
+        is_once &= inst.opcode == "dot"
+        return _Access(inst, number, not is_once, not is_once)
     if kind is Kind.UPDATE:
         parts = written_parts(inst)
         is_index_of_each = inst.opcode == "scatter" and number == len(parts)
         repeats = operand not in parts and not (is_index_of_each and _has_single_elements(inst))
-    elif inst.opcode == "reduce-window":
-        repeats = any(w.stride < w.size for w in inst.attrs["window"])
     else:
-        repeats = operand.shape.size < inst.shape.size and inst.opcode in ("broadcast", "gather")
+        repeats = is_read_again(inst, number)
     ordinal = ordinal * len(inst.operands) + number  # An array may be given twice.
     return _Access(inst, ordinal, access.repeats or repeats, access.by_product)
 
@@ -259,7 +256,7 @@ class _Fuser:
         if (is_full or len(accesses) > MAX_RECOMPUTATIONS) and not is_uniform(inst):
             return False
         if any(access.by_product for access in accesses):
-            is_read_through = inst.opcode in _STRIDED or self.is_widened_for_one(inst)
+            is_read_through = is_strided(inst) or self.is_widened_for_one(inst)
             if not (self.limits.product_operands and is_read_through):
                 return False
         if kind_of(inst) is Kind.REDUCTION and not self.can_be_hero(kernel, inst):

@@ -6,14 +6,15 @@ routine on pointers into the whole arrays.
 
 from __future__ import annotations
 
-from insitu.analysis.access import window_of
 from insitu.analysis.clobbers import clobbered_operands
+from insitu.analysis.reads import as_slice
 from insitu.analysis.registers import is_large
+from insitu.analysis.views import view_of
 from insitu.hlo import Builder, Instruction, Kind, Module, kind_of
 from insitu.hlo.collectives import COLLECTIVES
 from insitu.hlo.ops import has_effect, overwritten_operands
 from insitu.passes.editor import Editor
-from insitu.passes.patterns import real_axes, without_reshapes
+from insitu.passes.patterns import without_reshapes
 from insitu.passes.stages import run_stages
 
 
@@ -42,11 +43,8 @@ def _call_on_slices(b: Editor) -> None:
 
 
 def _is_contiguous(inst: Instruction) -> bool:
-    window = window_of(inst)
-    if not window or not is_large(inst.shape.with_dims(window[1])):
-        return False
-    inner = real_axes(window[1])[0] + 1
-    return window[1][inner:] == inst.operands[0].shape.dims[inner:]
+    part = as_slice(inst) if kind_of(inst) is Kind.UPDATE else inst
+    return is_large(part.shape) and view_of(part, lambda x: x is part).is_contiguous
 
 
 def _can_read(b: Editor, x: Instruction, routine: Instruction) -> bool:

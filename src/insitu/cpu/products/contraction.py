@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from insitu.cpu.products.elements import PARTNERS, Reader
-from insitu.cpu.products.views import (
+from insitu.analysis.views import (
     Run,
     Runs,
     View,
@@ -23,6 +22,7 @@ from insitu.cpu.products.views import (
     view_of,
     whole,
 )
+from insitu.cpu.products.elements import PARTNERS, Reader
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from insitu.analysis.loops import state_size
 from insitu.analysis.registers import runs_in_registers
+from insitu.analysis.views import view_of
 from insitu.codegen.formats import BF16
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
@@ -17,7 +18,6 @@ from insitu.cpu.products.grouping import multiply_in_groups, stored_type
 from insitu.cpu.products.pooling import pool_in_the_product
 from insitu.cpu.products.tiling import choose_tiling
 from insitu.cpu.products.upsampling import convolve_by_phases
-from insitu.cpu.products.views import view_of
 from insitu.cpu.products.widening import conversion_of, widen_in_the_product
 from insitu.hlo import Builder, Instruction, Module
 from insitu.hlo.attributes import Padding

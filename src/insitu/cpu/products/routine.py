@@ -6,11 +6,12 @@ import math
 from dataclasses import dataclass, replace
 
 from insitu.analysis.access import can_share_buffer
+from insitu.analysis.views import View
 from insitu.codegen.elemental import Elements
-from insitu.codegen.index import Affine, Index, weighted_sum
+from insitu.codegen.index import Affine, Index
 from insitu.codegen.kernel import emit_at, iteration_dims
 from insitu.codegen.memory import Memory
-from insitu.codegen.movement import clamped
+from insitu.codegen.places import offset_of
 from insitu.codegen.target import Target
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.launch import (
@@ -28,7 +29,6 @@ from insitu.cpu.products.blocking import Blocking, Result, choose_blocking, piec
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.nest import Arrays, Nest
 from insitu.cpu.products.tiling import choose_tiling
-from insitu.cpu.products.views import View
 from insitu.cpu.support import LINE
 from insitu.hlo import Computation, Instruction
 from insitu.hlo.ir import reachable
@@ -183,10 +183,7 @@ def _start_of(view: View, e: Elements, staged: dict[Instruction, int], scratch: 
     base = view.base
     memory = Memory(scratch.offset(staged[base]), base.shape) if base in staged else e.sources[base]
     assert isinstance(memory, Memory)
-    starts = (clamped(e.scalar(start.place), start.greatest) for start in view.starts)
-    return memory.address(
-        weighted_sum(starts, (start.stride for start in view.starts)) + view.offset
-    )
+    return memory.address(offset_of(view, e.scalar))
 
 
 PRODUCT = Routine(_emit, _scratch_size)

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from insitu.analysis.registers import runs_in_registers
+from insitu.analysis.views import is_strided
 from insitu.codegen.target import Target
 from insitu.cpu.products.contraction import contraction_of
 from insitu.cpu.products.tiling import choose_tiling
-from insitu.cpu.products.views import STRIDED
 from insitu.hlo import Builder, DType, Instruction
 from insitu.passes.rewrite import Rewriter
 from insitu.passes.simplify.products import transposed_operand
@@ -21,7 +21,7 @@ from insitu.passes.simplify.products import transposed_operand
 
 def conversion_of(x: Instruction) -> Instruction | None:
     """The widening `convert` that `x` is a view of."""
-    while x.opcode in STRIDED:
+    while is_strided(x):
         x = x.operands[0]
     if x.opcode != "convert":
         return None

@@ -6,10 +6,10 @@ import itertools
 import math
 
 from insitu.analysis.clobbers import clobbered_operands
+from insitu.analysis.views import View, is_strided, view_of, whole
 from insitu.cuda.libraries.calls import add_call
 from insitu.cuda.libraries.cublas import Gemm, Matrix
 from insitu.cuda.libraries.precision import allows_tf32, operand_type
-from insitu.cuda.libraries.views import View, view_of, whole
 from insitu.hlo import DType, Instruction
 from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import F32, F64, U32, Dims
@@ -99,7 +99,7 @@ def _as_matrices(
     def sees_through(step: Instruction) -> bool:
         if step.opcode == "convert":
             return step.operands[0].shape.dtype is dtype and dtype is not x.shape.dtype
-        return True
+        return is_strided(step) and step.opcode not in ("reverse", "dynamic-slice")
 
     view = view_of(x, sees_through)
     if view.base.shape.dtype is dtype and not _is_overwritten(b, view.base):
@@ -109,7 +109,7 @@ def _as_matrices(
     if matrix := _matrix(whole(x), batch, rows, columns):
         return x, matrix
     height, width = (math.prod(x.shape.dims[axis] for axis in axes) for axes in (rows, columns))
-    if any(view.strides[axis] == 1 < view.dims[axis] for axis in rows):  # So rows stay whole.
+    if any(run.stride == 1 for axis in rows for run in view.axes[axis]):  # So rows stay whole.
         return b.transpose(x, batch + columns + rows), Matrix(0, height * width, height, True)
     return b.transpose(x, batch + rows + columns), Matrix(0, height * width, width, False)
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from insitu.analysis.views import Run, joined, view_of
 from insitu.cuda.libraries.calls import add_call, library_call
 from insitu.cuda.libraries.cublas import Gemm
-from insitu.cuda.libraries.views import view_of
 from insitu.hlo import Instruction
 from insitu.passes.patterns import splat_value
 from insitu.passes.rewrite import Rewriter, Rules
@@ -39,8 +39,10 @@ def transposed_result(b: Rewriter, inst: Instruction) -> Instruction | None:
     (x,) = inst.operands
     if not (gemm := _bare_gemm(b, x)):
         return None
-    swapped = view_of(inst, lambda _: True).reshaped((gemm.batch, gemm.n, gemm.m))
-    if not swapped or swapped.strides[1:] != (1, gemm.n):
+    runs = (run for axis in view_of(inst).axes for run in axis)
+    if joined(runs) != joined(
+        [Run(gemm.batch, gemm.m * gemm.n), Run(gemm.n, 1), Run(gemm.m, gemm.n)]
+    ):
         return None
     lhs, rhs = (side._replace(transposed=not side.transposed) for side in (gemm.rhs, gemm.lhs))
     gemm = replace(gemm, m=gemm.n, n=gemm.m, lhs=lhs, rhs=rhs)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from insitu.analysis.axes import Cut, dims_of
+from insitu.analysis.axes import Cut
 from insitu.analysis.combiners import identity_of, plain_opcode
+from insitu.analysis.reads import dims_of
 from insitu.analysis.registers import SMALL_ELEMENTS
 from insitu.hlo import Builder, Instruction, Shape
 from insitu.hlo.shape import S32, Dims, tuple_shape

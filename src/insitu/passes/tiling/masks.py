@@ -11,8 +11,9 @@ from __future__ import annotations
 import math
 from functools import cache, partial, reduce
 
-from insitu.analysis.axes import Cut, dims_of
+from insitu.analysis.axes import Cut
 from insitu.analysis.combiners import plain_opcode
+from insitu.analysis.reads import dims_of
 from insitu.hlo import Builder, Computation, Instruction, Kind, kind_of
 from insitu.hlo.builder import build
 from insitu.hlo.indexing import dot_sides

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple
 
-from insitu.analysis.axes import dims_of
+from insitu.analysis.reads import dims_of
 from insitu.analysis.registers import is_small
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.indexing import dot_sides
