@@ -13,7 +13,7 @@ import numpy as np
 
 from insitu.analysis.combiners import plain_opcode
 from insitu.hlo import OPS, Kind, kind_of
-from insitu.hlo.ops import FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_CYCLES
 from insitu.hlo.shape import F32, F64, PRED
 from insitu.passes.patterns import splat_value
 from insitu.reference import interpret, interpreter
@@ -113,7 +113,7 @@ class _Run:
             summed = dtype if dtype is F64 else F32
             flushed = self.flushes * self.subnormal_parts(inst, operands, summed)
             return sizes * _ulp(summed) * (1 + terms / 12) + flushed
-        is_function = OPS[inst.opcode].cost >= FUNCTION_COST
+        is_function = OPS[inst.opcode].cycles >= FUNCTION_CYCLES
         if not is_function and (self.is_strict or inst.opcode not in _MAY_DIFFER):
             return 0
         is_by_constant = inst.opcode == "divide" and splat_value(inst.operands[1]) is not None

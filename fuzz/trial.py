@@ -20,7 +20,6 @@ from insitu.analysis.loops import has_bodies
 from insitu.cpu import (
     concurrency,
     effort,
-    launch,
     loops,
     pairs,
     recorder,
@@ -44,13 +43,12 @@ LARGER_TABLE = 64
 BEFORE_OWN_BODIES = {"verify", "normalise_collectives"}  # Later passes edit bodies in place.
 # With these, small programs get the threads, the loops and the arena that huge ones do.
 LOW_THRESHOLDS = {
-    launch: {"MIN_TASK_COST": 20},
-    loops: {"MIN_WINDOW_PART_BYTES": 1, "MIN_CHAIN": 1, "MIN_HOT_WORK": 0},
-    concurrency: {"MIN_BYTES": 0, "MIN_SAVED": 0},
+    loops: {"MIN_WINDOW_PART_BYTES": 1, "MIN_CHAIN": 1, "MIN_HOT_CYCLES": 0},
+    concurrency: {"MIN_BYTES": 0},
     row_groups: {"TERMS": range(2, 257)},
     pairs: {"MIN_REPEATS": 1},
     scatters: {"DELAY": 0.1},
-    sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_ARRAY_BYTES": 1, "TOTALS_BYTES": 128},
+    sweeps: {"MIN_ROW_BYTES": 1, "MIN_ROWS": 2, "MIN_CACHEFULS": 0, "TOTALS_BYTES": 128},
     transposes: {"STAGED_RUN_BYTES": (64, 32)},
     tables: {"MIN_TRIPS": 1, "MIN_ELEMENTS": 2},
     remaking: {"MIN_ELEMENTS": 1},
@@ -67,9 +65,8 @@ def some_cpu(rng):
     """This machine, planned for vectors of any width. LLVM splits those that are too wide."""
     width, registers = rng.choice([(16, 32), (32, 16), (32, 16), (64, 32), (64, 32)])
     caches = rng.choice([Caches(), Caches(), Caches(16 * 1024, 64 * 1024, 1)])
-    return CpuBackend(
-        replace(host_target(), vector_bytes=width, vector_registers=registers, caches=caches)
-    )
+    target = replace(host_target(), vector_bytes=width, vector_registers=registers, caches=caches)
+    return CpuBackend(replace(target, task_cycles=20) if rng.random() < 1 / 3 else target)
 
 
 def arguments_for(module, seed):

@@ -32,6 +32,8 @@ class Machine:
     vector_registers: int
     threads: int = 1  # of a CPU, among which kernels are shared
     caches: Caches = Caches()
+    bytes_per_cycle: int = 16  # that stream through the second cache
+    task_cycles: int = 12_000  # Less work is not worth handing to another thread.
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector. Narrow ones count as 32 bits, which they soon become."""

@@ -11,7 +11,7 @@ from insitu.memory.assignment import assign_buffers
 from insitu.memory.ordering import Causes, order_for_fusion, order_for_running
 from insitu.options import skipped_passes
 from insitu.passes import Pass, optional, required
-from insitu.passes.barriers import drop_barriers, drop_idle_barriers
+from insitu.passes.barriers import drop_barriers, drop_needless_barriers
 from insitu.passes.bounds import mark_starts_in_bounds
 from insitu.passes.collectives import normalise_collectives, reduce_locally, window_products
 from insitu.passes.contraction import contract
@@ -46,7 +46,7 @@ def passes_for(backend: Backend, causes: Causes) -> list[Pass]:
         required(split_complex),
         optional(keep_tables_in_memory),  # While updates of small arrays are not yet selects.
         required(settle_rounding),
-        optional(drop_idle_barriers),
+        optional(drop_needless_barriers),
         optional(keep_updates_in_place),
         required(simplify),  # The first run exposes counters and invariants that this one uses.
         optional(skip_needless_fills),

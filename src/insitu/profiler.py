@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from insitu.analysis.cost import terms_of
 from insitu.codegen.timings import MAX_EVENTS, Timings
 from insitu.hlo import Instruction
 from insitu.hlo.frames import shortened
 from insitu.hlo.shape import Array
 from insitu.runtime import thunks as t
-from insitu.runtime.summaries import commonest, flops_of, summarise, work_of
+from insitu.runtime.summaries import commonest, summarise, work_of
 
 TABLE_ROWS = 30
 
@@ -109,7 +110,11 @@ def profile_of(commands: Any) -> Profile:
         own = nanoseconds - sum(totals[inner][1] for inner in thunk.inner() if inner in totals)
         name, source = summarise(thunk)
         kind, work = re.split("[ :]", name)[0], work_of(thunk)
-        flops = sum(map(flops_of, work)) if isinstance(thunk, t.DotThunk) else 0
+        flops = (
+            sum(2 * x.shape.size * terms_of(x) for x in work)
+            if isinstance(thunk, t.DotThunk)
+            else 0
+        )
         library = commonest(x.origin.lines.library for x in work if x.origin and x.source == source)
         moved = calls * _bytes(thunk, work)
         steps.append(Step(name, source, calls, own / 1e9, kind, calls * flops, moved, library))

@@ -17,6 +17,7 @@ from insitu.cpu import backend, launch, loops, native, parts, sweeps, transposes
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.recorder import Recording
 from insitu.cpu.support import RUN_TASKS
+from insitu.executable import Executable
 from insitu.hlo import parse
 from insitu.hlo.shape import DTYPES
 from insitu.machine import Caches
@@ -74,10 +75,10 @@ def whole_numbers(dims, dtype):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nest_gives_exact_results(name, vector_bytes, dtype, is_threaded, monkeypatch):
     if is_threaded:
-        monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
         monkeypatch.setattr(loops, "MIN_WINDOW_PART_BYTES", 1)
     fn, dims = PROGRAMS[name]
     target = replace(native.host_target(), vector_bytes=vector_bytes, caches=Caches(last=1))
+    target = replace(target, task_cycles=1) if is_threaded else target
     x = whole_numbers(dims, dtype)
     assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
 
@@ -95,12 +96,13 @@ HUGE = {
 @pytest.mark.parametrize(("vector_bytes", "dtype"), [(32, "float32"), (64, "int32")])
 @pytest.mark.parametrize("name", HUGE)
 def test_nests_for_huge_arrays(name, vector_bytes, dtype, monkeypatch):
-    monkeypatch.setattr(sweeps, "MIN_ARRAY_BYTES", 1)
+    monkeypatch.setattr(sweeps, "MIN_CACHEFULS", 0)
     monkeypatch.setattr(sweeps, "TOTALS_BYTES", 512)
-    monkeypatch.setattr(launch, "MIN_TASK_COST", 1)
     fn, dims, nest = HUGE[name]
     x = whole_numbers(dims, dtype)
-    target = replace(native.host_target(), vector_bytes=vector_bytes, caches=Caches(last=1))
+    target = replace(
+        native.host_target(), vector_bytes=vector_bytes, caches=Caches(last=1), task_cycles=1
+    )
     with mock.patch.object(nest, "emit_step", autospec=True, side_effect=nest.emit_step) as step:
         assert_matches_interpreter(hlo_of(fn, x), x, tolerance=0, backend=CpuBackend(target))
     assert step.called
@@ -146,12 +148,14 @@ def test_threads_share_a_scatter_only_if_its_rows_are_long(columns, is_shared):
     assert (launch.RUN_TASKS in unit.declarations) == is_shared
 
 
-def test_a_sum_does_not_depend_on_the_threads(monkeypatch):
+def with_tasks_of(cycles):
+    return CpuBackend(replace(native.host_target(), task_cycles=cycles))
+
+
+def test_a_sum_does_not_depend_on_the_threads():
     x = np.random.default_rng(0).standard_normal((700, 900), np.float32)
-    hlo, results = hlo_of(lambda x: (x.sum(), x.sum(0)), x), []
-    for cost in (1, 10**12):
-        monkeypatch.setattr(launch, "MIN_TASK_COST", cost)
-        results.append(insitu.compile(hlo)(x))
+    hlo = hlo_of(lambda x: (x.sum(), x.sum(0)), x)
+    results = [Executable(parse(hlo), with_tasks_of(cycles))(x) for cycles in (1, 10**12)]
     for shared, alone in zip(*results, strict=True):
         np.testing.assert_array_equal(shared, alone)
 
@@ -190,12 +194,13 @@ def test_no_store_takes_its_index_straight_from_a_vector():
     assert not re.search(r"\(%\w+,%\w+,4\)$", code, re.MULTILINE)
 
 
-def test_a_loop_gives_one_result_as_it_tries_its_steps_shared_and_alone(monkeypatch):
+def test_a_loop_gives_one_result_as_it_tries_its_steps_shared_and_alone():
     def smooth(x):
         return lax.fori_loop(0, 3000, lambda i, x: (x[::-1] ^ i) + (x >> 3) + x.sum(), x)
 
-    monkeypatch.setattr(launch, "MIN_TASK_COST", 200)
-    assert_matches_jax(smooth, np.arange(20_000, dtype=np.int32))
+    x = np.arange(20_000, dtype=np.int32)
+    (result,) = Executable(parse(hlo_of(smooth, x)), with_tasks_of(200))(x)
+    np.testing.assert_array_equal(result, jax.jit(smooth)(x))
 
 
 @pytest.mark.parametrize("cpu", ["znver4", "icelake-server"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import assert_matches_interpreter, assert_matches_jax, assert_same, hlo_of, plan_of
 
-from insitu.analysis.axes import cuts_of
+from insitu.analysis.axes import splits_of
 from insitu.cpu.backend import CpuBackend
 from insitu.cpu.native import host_target
 from insitu.executable import Executable
@@ -195,7 +195,7 @@ def test_a_costly_array_is_still_made_before_a_loop():
         ),
     ],
 )
-def test_cuts_follow_from_the_index_rules(line, cuts):
+def test_cuts_follow_from_the_index_rules(line, splits):
     module = parse(f"""
     add {{
       a = f32[] parameter(0)
@@ -207,7 +207,7 @@ def test_cuts_follow_from_the_index_rules(line, cuts):
       zero = f32[] constant(0)
       ROOT y = {line}
     }}""")
-    assert cuts_of(module.entry.root) == cuts
+    assert splits_of(module.entry.root) == splits
 
 
 def test_the_name_of_a_body_does_not_make_its_steps_independent():

@@ -12,7 +12,7 @@ from insitu.hlo.algebra import Expr, Index, any_index, substituted, variable
 from insitu.hlo.index_rules import Read
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     """A way to do an instruction in parts, each of which takes its own part of some operands."""
 
     axis: int | None  # of the result; None if it is folded away, so that each part adds to all
@@ -28,15 +28,15 @@ def axis_in_result(inst: Instruction, number: int, axis: int) -> int | None:
     return next((n for n, x in enumerate(index) if places == {x} and x.count == size), None)
 
 
-def cuts_of(inst: Instruction) -> list[Cut]:
+def splits_of(inst: Instruction) -> list[Split]:
     index, reads = _reads(inst) or ((), [])
     folded = dict.fromkeys(x for read in reads for x in read.over if x.variables)
     along = [*enumerate(index), *((None, x) for x in folded)]
-    cuts = (_cut(inst, axis, x, reads) for axis, x in along if x.variables)
-    return [cut for cut in cuts if cut]
+    splits = (_split(inst, axis, x, reads) for axis, x in along if x.variables)
+    return [split for split in splits if split]
 
 
-def _cut(inst: Instruction, axis: int | None, x: Expr, reads: Sequence[Read]) -> Cut | None:
+def _split(inst: Instruction, axis: int | None, x: Expr, reads: Sequence[Read]) -> Split | None:
     axes: dict[int, int | None] = {}
     for read in reads:
         moving = next((n for n, at in enumerate(read.at) if x in at.variables), None)
@@ -47,14 +47,14 @@ def _cut(inst: Instruction, axis: int | None, x: Expr, reads: Sequence[Read]) ->
     if parts == 1 or not (sizes or inst.opcode in ("broadcast", "iota")):
         return None
     part, length = variable("part", 0, parts - 1), x.count // parts
-    split = {x: part * length + variable("within", 0, length - 1)}
+    numbered = {x: part * length + variable("within", 0, length - 1)}
     for read in (read for read in reads if read.operand in sizes):
         moving, step = axes[read.operand], sizes[read.operand] // parts
         for n, at in enumerate(read.at):
-            rest = substituted(at, split) - part * (step if n == moving else 0)
+            rest = substituted(at, numbered) - part * (step if n == moving else 0)
             if part in rest.variables or (n == moving and not 0 <= rest.low <= rest.high < step):
                 return None
-    return Cut(axis, tuple(map(axes.get, range(len(inst.operands)))), parts)
+    return Split(axis, tuple(map(axes.get, range(len(inst.operands)))), parts)
 
 
 def _reads(inst: Instruction) -> tuple[Index, Sequence[Read]] | None:

@@ -49,7 +49,7 @@ class Contents:
     def _place(self, buffer: Buffer) -> Place:
         if not buffer.pool:
             return self.home(buffer)
-        return Place(tuple(self.home(member).spans[0] for member in buffer.pool.members), buffer)
+        return Place(tuple(self.home(member).spans[0] for member in buffer.pool.buffers), buffer)
 
     def symbols(self, place: Place) -> frozenset[Symbol]:
         fact = self.facts.get(place)
@@ -80,7 +80,7 @@ class Contents:
         if not buffer.size:
             return
         self._follow_pointer(buffer)
-        for home in buffer.pool.members if buffer.pool else [buffer]:
+        for home in buffer.pool.buffers if buffer.pool else [buffer]:
             if home.space in (Space.ARGUMENT, Space.CONSTANT):
                 raise PlanError(f"writes to the {home.space.name.lower()} {home.name}")
         self._replace(self.place(buffer), buffer, frozenset(symbols))
@@ -101,11 +101,11 @@ class Contents:
         self.accesses.append(Access(self.home(pool.cells), True, pool.cells))
 
     def bind(self, pool: Pool) -> None:
-        for a, b in pairwise(sorted(pool.members, key=lambda member: self.home(member).spans)):
+        for a, b in pairwise(sorted(pool.buffers, key=lambda member: self.home(member).spans)):
             if a.size != b.size or self.home(a).overlaps(self.home(b)):
                 raise PlanError(f"buffers {a.name} and {b.name} cannot trade memory")
         self.write(pool.cells, [_Pointers(pool)])
-        for member in pool.members:
+        for member in pool.buffers:
             self.facts.put(self.place(member), self.facts.get(self.home(member)))
             self.facts.put(self.home(member), None)
 
@@ -129,7 +129,7 @@ class Contents:
     def settle(self, pool: Pool) -> None:
         """Results come home. Nothing more is known of the other members."""
         self._change_pointers(pool)
-        results = [m for m in pool.members if m.space is Space.RESULT]
+        results = [m for m in pool.buffers if m.space is Space.RESULT]
         for member, symbols in [(m, self.symbols(self.place(m))) for m in results]:
             self.accesses.append(Access(self.place(member), True, member))
             self._replace(self.home(member), member, symbols)
@@ -142,4 +142,4 @@ class _Pointers:
     pool: Pool
 
     def __str__(self) -> str:
-        return "the pointers to " + ", ".join(member.name for member in self.pool.members)
+        return "the pointers to " + ", ".join(member.name for member in self.pool.buffers)

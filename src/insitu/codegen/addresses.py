@@ -23,7 +23,7 @@ class Addresses:
         return self.f.load(self.cell(buffer), POINTER) if buffer.pool else self.home(buffer)
 
     def bind(self, pool: Pool) -> None:
-        for member in pool.members:
+        for member in pool.buffers:
             self.f.store(self.cell(member), self.home(member))
 
     def rotate(self, rotation: Rotation) -> None:

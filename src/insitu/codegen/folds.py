@@ -20,7 +20,7 @@ from insitu.hlo.ops import PRODUCTS
 from insitu.hlo.shape import PRED, Dims, other_axes, row_major_strides
 
 MAX_UNROLLED_TERMS = 4
-CHEAP_TERM = 3  # in additions
+CHEAP_TERM = 3  # in cycles for each vector
 Term = Callable[[list[Affine]], Values]
 
 
@@ -207,7 +207,7 @@ def reduce_together(
     computed = _computed(evaluated, e)
     is_flat = all(keeps_position(inst) or is_uniform(inst) for inst in computed)
     runs = _runs(reduced) if is_flat else [(axis,) for axis in reduced]
-    work = sum(OPS[inst.opcode].cost for inst in computed if kind_of(inst) is not Kind.MOVEMENT)
+    work = sum(OPS[inst.opcode].cycles for inst in computed if kind_of(inst) is not Kind.MOVEMENT)
     combiner = replace(combiner, has_cheap_terms=work <= CHEAP_TERM)
 
     def term_at(at: list[Affine]) -> Values:

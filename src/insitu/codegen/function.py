@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from insitu.analysis.cost import ASSUMED_TRIPS
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import (
     POINTER,
@@ -26,7 +27,6 @@ from insitu.codegen.values import (
 from insitu.hlo.shape import PRED, S32, S64, U8, DType
 
 Values = Sequence[Value]
-ASSUMED_TRIPS = 8
 MAX_TIGHT_LOOP_LINES = 12
 
 # LLVM 22.1 folds `vpmovb2m` and `kmov` into `vpmovmskb` even if that cannot name the register, or
@@ -85,8 +85,8 @@ class Function:
         ]
         self.attributes = "nounwind"
         self.contracts = True  # whether a product and a sum may be rounded once
-        self.cost = 0.0  # an estimate of the vector instructions that one call runs
-        self.unshared_cost = 0.0  # of the kernels that it calls, or infinite if threads share one
+        self.cycles = 0.0  # an estimate, for one call
+        self.unshared_cycles = 0.0  # of the kernels that it calls, or infinite if threads share one
         self.hints = Hints()
         self.stack_bytes = self.callee_stack_bytes = 0
         self.helpers: list[str] = []  # that it calls
@@ -168,13 +168,13 @@ class Function:
     def _emit(self, scope: Scope, text: str, dtype: DType, lanes: int) -> Value:
         ref = f"%v{next(self._numbers)}"
         scope.lines.append(f"{ref} = {text}")
-        self.cost += scope.runs * (1 if lanes == 1 else -(-lanes // self.target.lanes(dtype)))
+        self.cycles += scope.runs * (1 if lanes == 1 else -(-lanes // self.target.lanes(dtype)))
         return Value(self, ref, dtype, lanes, scope)
 
     def do(self, text: str) -> None:
         """An instruction with no result."""
         self.scopes[-1].lines.append(text)
-        self.cost += self.scopes[-1].runs
+        self.cycles += self.scopes[-1].runs
 
     @contextmanager
     def exact(self, unless: bool = False) -> Iterator[None]:
@@ -210,7 +210,7 @@ class Function:
             self.unit.helpers[name] = build()
             self.unit.declarations[name] = ""
         self.helpers.append(name)
-        self.cost += self.scopes[-1].runs * self.unit.helpers[name].cost
+        self.cycles += self.scopes[-1].runs * self.unit.helpers[name].cycles
         return name
 
     # Memory

@@ -136,7 +136,7 @@ class Region:
         width = min(self.f.target.lanes(x.shape.dtype) for x in (inst, *inst.operands))
         operands = [self.array(operand) for operand in inst.operands]
         return [
-            self.registers.map(partial(emit_elementwise, inst), operands, width, OPS[opcode].cost)
+            self.registers.map(partial(emit_elementwise, inst), operands, width, OPS[opcode].cycles)
         ]
 
     def through_memory(self, inst: Instruction) -> list[Array]:

@@ -17,7 +17,7 @@ from insitu.codegen.index import Affine
 from insitu.codegen.memory import Memory
 from insitu.codegen.values import Value, join_lanes, power_above
 from insitu.hlo import DType, Shape
-from insitu.hlo.ops import DIVISION_COST
+from insitu.hlo.ops import DIVISION_CYCLES
 from insitu.hlo.shape import Array, Dims
 
 FEW = 4  # elements, for which scalar code is no slower than gathering them into a vector
@@ -155,11 +155,11 @@ class Registers:
                     g[n : n + width] for g in by_vector.values() for n in range(0, len(g), width)
                 ]
         if best is not None:
-            allowed = least if cost >= DIVISION_COST else max(2 * least, FEW)
+            allowed = least if cost >= DIVISION_CYCLES else max(2 * least, FEW)
             if len(best) <= allowed:
                 return best
         chunks = chunks_of(
-            dims if count == math.prod(dims) and cost < DIVISION_COST else (count,), width
+            dims if count == math.prod(dims) and cost < DIVISION_CYCLES else (count,), width
         )
         return [rows[chunk.start : chunk.stop] for chunk in chunks]
 

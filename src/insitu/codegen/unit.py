@@ -13,7 +13,7 @@ class Definition(Protocol):
     """A function that has been written."""
 
     return_type: str
-    cost: float
+    cycles: float
     stack_bytes: int
     callee_stack_bytes: int
 

@@ -14,7 +14,6 @@ from insitu.hlo.shape import DTYPE_OF_NUMPY, PRED, S64, U8, Array
 from insitu.memory.buffers import Pool, Space
 
 BLOCK_BYTES = 4096
-BYTES_PER_COST = 16
 
 
 def _in_blocks(f: Function, pointers: list[Value], size: int, work: Callable[..., None]) -> None:
@@ -26,7 +25,7 @@ def _in_blocks(f: Function, pointers: list[Value], size: int, work: Callable[...
         first = share.begin * BLOCK_BYTES
         length = (share.end * BLOCK_BYTES).minimum(total if share.units > 1 else size) - first
         work(*(start.offset(first) for start in starts), length)
-        share.f.cost = size / BYTES_PER_COST
+        share.f.cycles = size / f.target.bytes_per_cycle
 
     if size:
         launch(f, [*pointers, f.index(size)], -(-size // BLOCK_BYTES), kernel)
@@ -107,13 +106,13 @@ def emit_settle(addresses: Addresses, pool: Pool) -> None:
     f = addresses.f
 
     def trade(home: Value, current: Value, cell: Value) -> None:
-        _in_blocks(f, [home, current], pool.members[0].size, _exchange)
-        for other in map(addresses.cell, pool.members):
+        _in_blocks(f, [home, current], pool.buffers[0].size, _exchange)
+        for other in map(addresses.cell, pool.buffers):
             held = f.load(other, POINTER)
             f.store(other, held.equals(home).select(current, held))
         f.store(cell, home)
 
-    for member in pool.members:
+    for member in pool.buffers:
         if member.space is Space.RESULT:
             home, current = addresses.home(member), addresses.of(member)
             f.when(home.differs(current), partial(trade, home, current, addresses.cell(member)))

@@ -13,7 +13,6 @@ from insitu.runtime.graph import execution_graph
 
 MAX_WINDOW = 24  # thunks
 MIN_BYTES = 4096
-MIN_SAVED = 12_000  # vector instructions
 
 Chain = list[t.Thunk]
 
@@ -35,7 +34,7 @@ def can_change_thread(thunk: t.Thunk) -> bool:
     return isinstance(thunk, t.KernelThunk | t.DotThunk | t.FillThunk | t.CopyThunk)
 
 
-def stages(costs: Mapping[t.Thunk, float]) -> Iterator[list[Chain]]:
+def stages(costs: Mapping[t.Thunk, float], least_saved: float) -> Iterator[list[Chain]]:
     """In order. A stage's chains need not wait for each other. An infinite cost runs alone."""
     thunks, start = list(costs), 0
     graph = execution_graph(thunks)
@@ -44,7 +43,7 @@ def stages(costs: Mapping[t.Thunk, float]) -> Iterator[list[Chain]]:
         return sum(costs[thunks[n]] for n in chain)
 
     while start < len(thunks):
-        best, most, chains = [[start]], float(MIN_SAVED), list[list[int]]()
+        best, most, chains = [[start]], least_saved, list[list[int]]()
         for number in range(start, min(start + MAX_WINDOW, len(thunks))):
             if costs[thunks[number]] == math.inf or not costs[thunks[start]]:
                 break

@@ -1,7 +1,7 @@
 """Chooses the code that is not worth optimising. LLVM compiles that three times as fast.
 
 Such code also runs several times as slowly, so it may be only a small share of the work around it.
-Work is counted in instructions, from the thunks alone: LLVM's level decides which products and sums
+Work is counted in cycles, from the thunks alone: LLVM's level decides which products and sums
 are rounded once, and that must not depend on the number of threads.
 """
 
@@ -11,14 +11,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from insitu.analysis.cost import LANES, PRODUCTS_PER_CYCLE, terms_of
 from insitu.analysis.loops import trip_count
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.runtime import thunks as t
-from insitu.runtime.summaries import flops_of
 
 QUICK_SHARE = 0.005
 CALL_ALLOWANCE = 400  # lost in the cost of a call from Python
-_LANES, _CALLING = 8, 8
+_FEWEST_LANES, _CALLING = 8, 8
 _SEEN_THROUGH = ("broadcast", "reshape", "constant", "iota")
 
 
@@ -67,8 +67,8 @@ def _body_of(inst: Instruction) -> Sequence[Instruction]:
 
 def _least_on_arrays(inst: Instruction) -> float:
     if kind_of(inst) is Kind.ELEMENTWISE:
-        return inst.shape.size / (4 * _LANES)
-    return flops_of(inst) / (8 * _LANES)
+        return inst.shape.size / (2 * LANES)
+    return inst.shape.size * terms_of(inst) / (PRODUCTS_PER_CYCLE * LANES)
 
 
 def _least_in_registers(inst: Instruction) -> float:
@@ -79,14 +79,14 @@ def _least_in_registers(inst: Instruction) -> float:
 
 def _most_work(thunk: t.Thunk) -> float:
     if isinstance(thunk, t.RegionThunk):
-        return sum(_most_of(inst, _LANES) for inst in thunk.instructions)
+        return sum(_most_of(inst, _FEWEST_LANES) for inst in thunk.instructions)
     if isinstance(thunk, t.CopyThunk | t.FillThunk):
-        return thunk.target.size / (4 * _LANES)
+        return thunk.target.size / (2 * LANES)
     if not isinstance(thunk, t.KernelThunk):
         return math.inf
     body = [x for x in _body_of(thunk.instruction) if kind_of(x) is not Kind.STRUCTURE]
     is_flat = all(kind_of(x) is Kind.ELEMENTWISE or x.opcode in _SEEN_THROUGH for x in body)
-    return sum(_most_of(inst, _LANES if is_flat else 1) for inst in body)
+    return sum(_most_of(inst, _FEWEST_LANES if is_flat else 1) for inst in body)
 
 
 def _most_of(inst: Instruction, lanes: int) -> float:
@@ -96,5 +96,5 @@ def _most_of(inst: Instruction, lanes: int) -> float:
         return 0
     read = inst.operands if kind_of(inst) is not Kind.ELEMENTWISE else []
     sizes = (leaf.size for x in (inst, *read) for _, leaf in x.shape.leaves())
-    each = OPS[inst.opcode].cost + sum(len(callee.instructions) for callee in inst.called)
-    return flops_of(inst) + each * math.ceil(max(sizes, default=0) / lanes)
+    each = OPS[inst.opcode].cycles + sum(len(callee.instructions) for callee in inst.called)
+    return 2 * inst.shape.size * terms_of(inst) + each * math.ceil(max(sizes, default=0) / lanes)

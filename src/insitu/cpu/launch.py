@@ -17,7 +17,6 @@ from insitu.hlo import Instruction
 from insitu.hlo.shape import S64
 from insitu.memory.buffers import POINTER_BYTES
 
-MIN_TASK_COST = 12_000  # vector instructions, a few microseconds: less is not worth a hand-over
 TASKS_PER_THREAD = 4
 
 
@@ -79,14 +78,14 @@ class Draft:
 
     def launch(self, caller: Function, arguments: Values, most_tasks: int) -> None:
         name, threads = caller.unit.define(self.f), caller.target.threads
-        worthwhile = int(self.f.cost // MIN_TASK_COST)
+        worthwhile = int(self.f.cycles // caller.target.task_cycles)
         tasks = min(self.units, most_tasks, worthwhile, threads * TASKS_PER_THREAD)
         if tasks < 2:
             everything = (0, self.units, 0) if self.units > 1 else ()
             caller.call(name, *arguments, *map(caller.index, everything))
-            caller.unshared_cost += self.f.cost
+            caller.unshared_cycles += self.f.cycles
             return
-        caller.unshared_cost = math.inf
+        caller.unshared_cycles = math.inf
         tasks -= tasks % threads if tasks > threads else 0
         unit, count = caller.unit, caller.index(tasks)
         unit.worker_stack_bytes = max(unit.worker_stack_bytes, unit.stack_depths[name])

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise, starmap
 
 from insitu.analysis.access import is_uniform, keeps_position
+from insitu.analysis.cost import LANES, cycles_per_vector
 from insitu.codegen.combiner import vectors_in_flight
 from insitu.codegen.elemental import Elements, Source
 from insitu.codegen.function import Function, Values
@@ -19,13 +20,13 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.target import Target
 from insitu.codegen.values import Value, power_below
 from insitu.cpu.lanes import GROUP_BYTES
-from insitu.cpu.launch import MIN_TASK_COST, Share, Site, draft
+from insitu.cpu.launch import Share, Site, draft
 from insitu.cpu.nests import Body, Nest, Rows
 from insitu.cpu.row_groups import RowGroups, short_row_folds
 from insitu.cpu.scatters import lists_of
 from insitu.cpu.sweeps import Sweeps
 from insitu.cpu.transposes import StagedTiles, Tiles
-from insitu.hlo import OPS, Computation, Instruction, Kind, kind_of
+from insitu.hlo import Computation, Instruction, Kind, kind_of
 from insitu.hlo.indexing import windows_of
 from insitu.hlo.printer import fingerprint
 from insitu.hlo.shape import F32, PRED
@@ -37,9 +38,12 @@ MAX_REPEATED_INSTRUCTIONS = 600  # in all the copies of a body together
 MAX_COPIES = 9
 MIN_WINDOW_PART_BYTES = 2048  # With less, threads would fetch each other's cache lines.
 MAX_REFINED_GAIN, LINES_WORTH_DOUBLE = 3, 1000
-CHEAP_BODY, MIN_CHAIN, HUGE_BODY, MIN_HOT_WORK = 4, 24, 300, 2_000_000  # in additions
+CHEAP_BODY, MIN_CHAIN, HUGE_BODY = 4, 24, 300  # in cycles for each vector
+MIN_HOT_CYCLES = 125_000
 MAX_CHAINS_OF_ITS_OWN = 5
-Cuts = dict[int, list[int]]  # for some loops, the iterations at which a new copy of the body starts
+Peels = dict[
+    int, list[int]
+]  # for some loops, the iterations at which a new copy of the body starts
 
 
 class FusionArguments:
@@ -77,18 +81,18 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
     target = arguments.site.f.target
     kernels: list[_Kernel] = []
 
-    def consider(nest: Nest, cuts: Cuts, slack: float) -> None:
+    def consider(nest: Nest, peels: Peels, slack: float) -> None:
         least = min((kernel.price for kernel in kernels), default=math.inf)
         with suppress(_TooCostly):
-            kernels.append(_Kernel(arguments, nest, cuts, slack * least))
+            kernels.append(_Kernel(arguments, nest, peels, slack * least))
 
     for nest in _row_nests(arguments.site, target):
         consider(nest, {}, MAX_REFINED_GAIN)
     plain = sorted(kernels, key=lambda kernel: kernel.price)
     for kernel in plain:
         if kernel.price <= MAX_REFINED_GAIN * plain[0].price:
-            for refined, cuts in kernel.refinements():
-                consider(refined, cuts, 1)
+            for refined, peels in kernel.refinements():
+                consider(refined, peels, 1)
     best = min(kernels, key=lambda kernel: kernel.price)
     better = _for_huge_arrays(best.nest, arguments.body, target)
     return _for_many_threads(_Kernel(arguments, better, {}, math.inf) if better else best)
@@ -97,17 +101,17 @@ def _best_kernel(arguments: FusionArguments) -> _Kernel:
 def _for_many_threads(kernel: _Kernel) -> _Kernel:
     """The same nest, shared along an inner loop if the outer one is too short for every thread."""
     f = kernel.draft.f
-    wanted = min(f.target.threads, int(f.cost // MIN_TASK_COST))
+    wanted = min(f.target.threads, int(f.cycles // f.target.task_cycles))
     longest = max(map(kernel.most_tasks, range(len(kernel.nest.extents))))
     if kernel.draft.units >= wanted or longest < 2 * kernel.draft.units:
         return kernel
-    return _Kernel(kernel.arguments, kernel.nest, kernel.cuts, math.inf, 2 * wanted)
+    return _Kernel(kernel.arguments, kernel.nest, kernel.peels, math.inf, 2 * wanted)
 
 
 def _for_huge_arrays(nest: Nest, body: Computation, target: Target) -> Nest | None:
     """One that runs a few more instructions, but waits less for memory."""
     if type(nest) is Rows:
-        return Sweeps.instead_of(nest, body)
+        return Sweeps.instead_of(nest, body, target.caches)
     if isinstance(nest, Tiles) and not body.root.shape.is_tuple:
         is_uncached = body.root.shape.bytes >= target.caches.last
         return StagedTiles.instead_of(nest, body.root) if is_uncached else None
@@ -185,7 +189,7 @@ def _unrolling(body: Computation) -> int:
     """Several vectors at once save a cheap body's loop overhead, and hide a long one's latency."""
     if any(inst.opcode in ("pad", "concatenate", "gather") for inst in body.instructions):
         return 1
-    work = sum(OPS[x.opcode].cost for x in body.instructions if kind_of(x) is Kind.ELEMENTWISE)
+    work = cycles_per_vector(body.instructions)
     wanted = 4 if work <= CHEAP_BODY else 2 if work < HUGE_BODY else 1
     return min(wanted, vectors_in_flight(body.instructions))
 
@@ -196,12 +200,12 @@ def _chains_in_flight(site: Site, size: int) -> int:
     for inst in body.instructions:
         if inst.opcode in ("pad", "concatenate"):
             return 1
-        cost = OPS[inst.opcode].cost * (kind_of(inst) is Kind.ELEMENTWISE)
+        cost = cycles_per_vector([inst])
         depths[inst], work = (
             max(map(depths.__getitem__, inst.operands), default=0) + cost,
             work + cost,
         )
-    is_hot = site.f.unit.tuned_loop is not None or size * work >= MIN_HOT_WORK
+    is_hot = site.f.unit.tuned_loop is not None or size / LANES * work >= MIN_HOT_CYCLES
     is_chain = depths[body.root] >= max(MIN_CHAIN, work / MAX_CHAINS_OF_ITS_OWN)
     return site.f.target.vector_registers // 8 if is_hot and is_chain else 1
 
@@ -213,7 +217,7 @@ def _may_overlap(site: Site) -> bool:
 
 def _price(f: Function) -> float:
     """Longer code takes longer to compile, so it must run quicker to be chosen."""
-    return f.cost * (1 + sum(len(scope.lines) for scope in f.scopes) / LINES_WORTH_DOUBLE)
+    return f.cycles * (1 + sum(len(scope.lines) for scope in f.scopes) / LINES_WORTH_DOUBLE)
 
 
 class _TooCostly(Exception):
@@ -241,11 +245,11 @@ class _Kernel:
         self,
         arguments: FusionArguments,
         nest: Nest,
-        cuts: Cuts,
+        peels: Peels,
         limit: float,
         enough: int = ENOUGH_UNITS,
     ) -> None:
-        self.arguments, self.nest, self.cuts, self.limit = arguments, nest, cuts, limit
+        self.arguments, self.nest, self.peels, self.limit = arguments, nest, peels, limit
         extents = nest.extents
         tasks = [min(self.most_tasks(level), enough) for level in range(len(extents))]
         self.shared = tasks.index(max(tasks)) if max(tasks) > 1 else None
@@ -267,18 +271,18 @@ class _Kernel:
     def launch(self, f: Function, pointers: Values) -> None:
         self.draft.launch(f, pointers, 1 if self.shared is None else self.most_tasks(self.shared))
 
-    def refinements(self) -> Iterator[tuple[Nest, Cuts]]:
+    def refinements(self) -> Iterator[tuple[Nest, Peels]]:
         """The nests that avoid what this one's draft found costly."""
         nest, hints, body = self.nest, self.draft.f.hints, self.arguments.body
         if not isinstance(nest, Rows):
             return
-        cuts, copies = {}, min(MAX_REPEATED_INSTRUCTIONS // len(body.instructions), MAX_COPIES)
+        peels, copies = {}, min(MAX_REPEATED_INSTRUCTIONS // len(body.instructions), MAX_COPIES)
         for ref, level in reversed(self.levels.items()):
             inside = sorted(n for n in hints.turning_points[ref] if 0 < n < nest.extents[level])
             if 0 < len(inside) < copies:
-                cuts[level], copies = inside, copies // (len(inside) + 1)
-        if cuts:
-            yield nest, cuts
+                peels[level], copies = inside, copies // (len(inside) + 1)
+        if peels:
+            yield nest, peels
         downs = [level for ref, level in self.levels.items() if ref in hints.along_memory]
         target, side = self.draft.f.target, nest.width
         if side > target.lanes(F32):  # Narrow elements cross between groups at a high price.
@@ -316,10 +320,10 @@ class _Kernel:
                 here = Affine.of(loop.index, len(piece) - 1) + piece.start
                 self.emit_loop(body, share, [*outer, here])
 
-        for piece in starmap(range, pairwise([0, *self.cuts.get(level, ()), extents[level]])):
+        for piece in starmap(range, pairwise([0, *self.peels.get(level, ()), extents[level]])):
             if not is_divided:
                 run(f.index(0), f.index(len(piece)), piece)
-            elif level not in self.cuts:
+            elif level not in self.peels:
                 run(share.begin, share.end, piece)
             else:
                 begin = (share.begin - piece.start).maximum(0)

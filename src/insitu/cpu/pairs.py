@@ -5,14 +5,15 @@ Along the short summed axis, each result would have to be gathered from the lane
 
 from __future__ import annotations
 
+from insitu.analysis.cost import cycles_per_vector
 from insitu.analysis.registers import is_small
-from insitu.hlo import OPS, Instruction, Kind, Module, kind_of
+from insitu.hlo import Instruction, Kind, Module, kind_of
 from insitu.hlo.ir import in_order
 from insitu.passes.editor import Editor
 from insitu.passes.fuse import scheduled_computations
 
 MAX_TERMS = 64
-MAX_REPEATED_COST = 8
+MAX_REPEATED_CYCLES = 8
 MIN_REPEATS = 8  # of each point, and of points along the vectors
 
 
@@ -36,7 +37,7 @@ def _transpose_points(b: Editor, fold: Instruction) -> None:
     steps = [x for x in made if kind_of(x) is Kind.ELEMENTWISE]
     sources = [x for x in made if x not in steps]
     is_shared = any(user is not fold and user not in steps for x in steps for user in b.users[x])
-    is_costly = sum(OPS[x.opcode].cost for x in steps) > MAX_REPEATED_COST
+    is_costly = cycles_per_vector(steps) > MAX_REPEATED_CYCLES
     if (is_shared and is_costly) or not all(map(_is_repeated, sources)):
         return
     local = {x: _turned(b, x) for x in sources}

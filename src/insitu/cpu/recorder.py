@@ -25,7 +25,7 @@ from insitu.cpu.collectives import NETWORK, Calls
 from insitu.cpu.commands import ENTRY, EXTERNALS, External
 from insitu.cpu.concurrency import Chain, can_change_thread, has_work_to_overlap, stages
 from insitu.cpu.effort import Effort
-from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch, on_one_thread
+from insitu.cpu.launch import Routine, Share, Site, launch, on_one_thread
 from insitu.cpu.loops import emit_loop_kernel
 from insitu.cpu.products import PRODUCT
 from insitu.cpu.routines import ROUTINES
@@ -165,7 +165,7 @@ class _Recorder:
         for thunk in filter(can_change_thread, thunks):
             part = self.nested()
             part.record(thunk)
-            names[thunk], costs[thunk] = part.define(), part.f.unshared_cost
+            names[thunk], costs[thunk] = part.define(), part.f.unshared_cycles
 
         def kernel(chains: list[Chain], share: Share) -> None:
             def run(chain: Chain) -> None:
@@ -174,9 +174,9 @@ class _Recorder:
 
             with share.f.loop(share.begin, share.end) as each:
                 share.f.switch(each.index, [partial(run, chain) for chain in chains])
-            share.f.cost = share.units * MIN_TASK_COST
+            share.f.cycles = share.units * share.f.target.task_cycles
 
-        for chains in stages(costs):
+        for chains in stages(costs, self.f.target.task_cycles):
             self.f.unit.is_quick = self.is_quick = False
             if len(chains) > 1:
                 launch(self.f, self.pointers, len(chains), partial(kernel, chains))
@@ -274,7 +274,7 @@ class _Recorder:
             with f.loop(share.begin, share.end) as step:
                 f.store(mine, step.index.cast("trunc", S32))
                 f.call(name, table, arena, mine)
-            f.cost = share.units * MIN_TASK_COST
+            f.cycles = share.units * f.target.task_cycles
 
         launch(self.f, [self.table, self.arena, self.home(block)], thunk.trip_count or 0, kernel)
 

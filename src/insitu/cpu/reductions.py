@@ -9,12 +9,13 @@ import math
 from itertools import islice
 
 from insitu.analysis.access import keeps_position
+from insitu.analysis.cost import LANES, cycles_per_vector
 from insitu.codegen.combiner import Combiner
-from insitu.hlo import OPS, Instruction, Kind, Module, kind_of
+from insitu.hlo import Instruction, Module
 from insitu.passes.rewrite import Rewriter, rewrite
 
-MIN_BLOCK_ELEMENTS, MIN_COSTLY_ELEMENTS = 4096, 1024
-CHEAP_TERM, MAX_SEEN = 16, 60  # in additions, and in instructions
+BLOCK_CYCLES, BLOCK_ELEMENTS = 4096, range(1024, 4097)
+MAX_SEEN = 60  # instructions
 MIN_BLOCK_TERMS = 32  # for each result, so that the partial results are few beside the input
 MIN_BLOCKS, MAX_BLOCKS = 4, 64
 
@@ -30,9 +31,11 @@ def _block_count(inst: Instruction) -> int | None:
     if inst.opcode != "reduce" or inst.shape.is_tuple or 0 not in inst.attrs["dimensions"]:
         return None
     (x, _), first = inst.operands, inst.operands[0].shape.dims[0]
-    if x.shape.size < MIN_BLOCKS * MIN_COSTLY_ELEMENTS:
+    if x.shape.size < MIN_BLOCKS * BLOCK_ELEMENTS[0]:
         return None
-    each = max(MIN_BLOCK_ELEMENTS * CHEAP_TERM // _cost_of_term(x), MIN_COSTLY_ELEMENTS)
+    each = min(
+        max(BLOCK_CYCLES * LANES // _cycles_of_terms(x), BLOCK_ELEMENTS[0]), BLOCK_ELEMENTS[-1]
+    )
     limits = x.shape.size // each, x.shape.size // inst.shape.size // MIN_BLOCK_TERMS
     most = min(*limits, first, MAX_BLOCKS)
     if most < MIN_BLOCKS or Combiner.of(inst.attrs["to_apply"]).identity is None:
@@ -41,13 +44,12 @@ def _block_count(inst: Instruction) -> int | None:
     return max(even, key=lambda count: (math.gcd(count, 8), count), default=most)
 
 
-def _cost_of_term(x: Instruction) -> int:
+def _cycles_of_terms(x: Instruction) -> int:
     """With the nearest elementwise work that makes it, as for a log density."""
     found = [x]
     for inst in islice(found, MAX_SEEN):
         found += {y: None for y in inst.operands if y not in found and keeps_position(inst)}
-    costs = (OPS[y.opcode].cost for y in found if kind_of(y) is Kind.ELEMENTWISE)
-    return max(sum(costs), CHEAP_TERM)
+    return max(cycles_per_vector(found), 1)
 
 
 def reduce_in_blocks(b: Rewriter, inst: Instruction) -> Instruction | None:

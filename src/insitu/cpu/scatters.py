@@ -27,7 +27,7 @@ class Lists(Rows):
 
     def emit_vector(self, body: Body, outer: list[Affine], vector: Affine) -> None:
         e, f, index, lanes = body.e, body.e.f, self.index(outer, vector), vector.lanes
-        before, (inside, place) = f.cost, scatter_place(e, body.root, index)
+        before, (inside, place) = f.cycles, scatter_place(e, body.root, index)
 
         def spilt(x: Value) -> Value:
             f.store(room := f.allocate(lanes * x.dtype.bytes), x.spread(lanes))
@@ -49,7 +49,7 @@ class Lists(Rows):
                 for pointer, value in zip(pointers, new, strict=True):
                     f.store(pointer, value)
         if not _drops_by_mask(body.root):
-            f.cost = before + DELAY * (f.cost - before)
+            f.cycles = before + DELAY * (f.cycles - before)
 
 
 def _drops_by_mask(scatter: Instruction) -> bool:

@@ -18,10 +18,12 @@ from insitu.codegen.values import Value
 from insitu.cpu.nests import Body, Rows
 from insitu.hlo import Computation, DType, Instruction, Kind, kind_of
 from insitu.hlo.shape import F64, Dims
+from insitu.machine import Caches
 
 ROWS_PER_SWEEP = 8  # that the prefetcher can follow at once
 TOTALS_BYTES = 8 * 1024  # on the stack
-MIN_ROW_BYTES, MIN_ROWS, MIN_ARRAY_BYTES = 1024, 24, 2 * 1024 * 1024
+MIN_ROW_BYTES, MIN_ROWS = 1024, 24
+MIN_CACHEFULS = 8  # of the second cache, that the operands fill
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class Sweeps(Rows):
     reduction: Instruction
 
     @staticmethod
-    def instead_of(nest: Rows, body: Computation) -> Sweeps | None:
+    def instead_of(nest: Rows, body: Computation, caches: Caches) -> Sweeps | None:
         """If the kernel's one fold goes down the long rows of an operand that the caches lack."""
         folds = [inst for inst in body.instructions if kind_of(inst) is Kind.REDUCTION]
         if [inst.opcode for inst in folds] != ["reduce"] or nest.lanes == 1 or nest.unrolled > 1:
@@ -42,7 +44,7 @@ class Sweeps(Rows):
         sweeps = Sweeps(**{x.name: getattr(nest, x.name) for x in fields(nest)}, reduction=folds[0])
         stored = [x.shape.bytes for x in body.parameters if x.shape.size >= given.size]
         is_long = nest.length * given.dtype.bytes >= MIN_ROW_BYTES and sweeps.rows >= MIN_ROWS
-        return sweeps if is_long and sum(stored) >= MIN_ARRAY_BYTES else None
+        return sweeps if is_long and sum(stored) >= MIN_CACHEFULS * caches.second else None
 
     @property
     def rows(self) -> int:

@@ -38,7 +38,7 @@ def bind(team: Team, thunk: OperationThunk) -> tuple[dict[Instruction, Source], 
 
 def cost_of(body: Computation) -> int:
     """Of one element, for a body without reductions."""
-    return sum(OPS[inst.opcode].cost for inst in body.instructions)
+    return sum(OPS[inst.opcode].cycles for inst in body.instructions)
 
 
 def loop_task(thunk: OperationThunk, cost: float) -> Task:

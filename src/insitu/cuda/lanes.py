@@ -18,12 +18,12 @@ from insitu.codegen.memory import Memory
 from insitu.codegen.small_arrays import Registers
 from insitu.codegen.values import Value
 from insitu.cuda.threads import WARP, KernelFunction
-from insitu.hlo.ops import FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_CYCLES
 from insitu.hlo.shape import S32, S64, U8, U32, Array, Dims
 
 MIN_SPREAD_LOAD = 4
 # In issue slots, for 32 bits.
-SELECT_COST, SHUFFLE_COST, SHUFFLE_LATENCY = 1.5, 2, 12
+SELECT_CYCLES, SHUFFLE_CYCLES, SHUFFLE_LATENCY = 1.5, 2, 12
 
 
 def runs_of(size: int) -> list[range]:
@@ -78,10 +78,10 @@ class WarpRegisters(Registers):
             return False
         words = max(self.places[groups[0][0][-1]][0].dtype.bytes // 4, 1)
         # Division and the functions branch, so that one waits for another.
-        each = FUNCTION_COST * words**2 if cost > 1 else words
+        each = FUNCTION_CYCLES * words**2 if cost > 1 else words
         columns = [column for group in groups for column in zip(*group, strict=True)]
         apart = {n for column in columns for n in column if n in self._spread} - self._twins.keys()
-        as_scalars = count * each + words * SHUFFLE_COST * len(apart)
+        as_scalars = count * each + words * SHUFFLE_CYCLES * len(apart)
         spread = len(groups) * each + words * sum(map(self._gathering_cost, columns))
         return spread + SHUFFLE_LATENCY * (not apart) < as_scalars
 
@@ -100,7 +100,7 @@ class WarpRegisters(Registers):
         sources = self._sources(numbers).items()
         varying = [(key[1], lanes) for key, lanes in sources if key[0].scope.depth >= here.depth]
         moved = sum(is_spread and [*lanes] != [*lanes.values()] for is_spread, lanes in varying)
-        return SHUFFLE_COST * moved + SELECT_COST * min(len(varying), len(sources) - 1)
+        return SHUFFLE_CYCLES * moved + SELECT_CYCLES * min(len(varying), len(sources) - 1)
 
     def gathered(self, numbers: Sequence[int]) -> Value:
         """A value whose first lanes have these elements. What is invariant is merged first."""

@@ -128,10 +128,10 @@ def _examine(inst: Instruction) -> _Fold:
 
     def folder(combiner: Combiner, extents: Dims, term: Term) -> Values:
         nonlocal found
-        before, places = f.cost, unknown_index(extents)
+        before, places = f.cycles, unknown_index(extents)
         loads.clear()
         values = term(places)
-        f.cost += (f.cost - before) * (math.prod(extents) - 1)
+        f.cycles += (f.cycles - before) * (math.prod(extents) - 1)
         is_rowwise = bytes_read_along(places) >= bytes_read_along(axes)
         found = _Fold(found.outputs, math.prod(extents), tuple(combiner.dtypes), is_rowwise)
         return values
@@ -140,7 +140,7 @@ def _examine(inst: Instruction) -> _Fold:
     sources = {x: Watched(f.parameter(POINTER), x.shape) for x in body.parameters}
     results = [Memory(f.parameter(POINTER), shape) for _, shape in body.root.shape.leaves()]
     emit_at(_SharingElements(f, sources, folder), body.root, Index.at(dims, axes), results)
-    return replace(found, cost=f.cost)
+    return replace(found, cost=f.cycles)
 
 
 def scratch_size(inst: Instruction) -> int:

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from insitu.analysis.loops import trip_count
+from insitu.analysis.cost import likely_runs
 from insitu.analysis.registers import is_small
 from insitu.codegen.elemental import Elements, Source
-from insitu.codegen.function import ASSUMED_TRIPS
 from insitu.codegen.index import Affine, Index
 from insitu.codegen.places import written_place
 from insitu.codegen.region import Layout, Region, emit_region
@@ -22,13 +21,13 @@ from insitu.cuda.lanes import InLanes, WarpRegisters, runs_of
 from insitu.cuda.tasks import Task, serial_task
 from insitu.cuda.threads import WARP, Team
 from insitu.hlo import OPS, Instruction, Kind, Shape, kind_of
-from insitu.hlo.ops import FUNCTION_COST, WITH_BODIES
+from insitu.hlo.ops import FUNCTION_CYCLES, WITH_BODIES
 from insitu.hlo.shape import PRED, S32, Array
 from insitu.runtime.thunks import RegionThunk
 
 MANY_INSTRUCTIONS = 200
 MIN_SPREAD_ELEMENTS = 8
-LOCKSTEP_COST = 16
+LOCKSTEP_CYCLES = 16
 
 
 def region_task(thunk: RegionThunk) -> Task:
@@ -55,9 +54,8 @@ def _all_instructions(
     """Each with an estimate of how often it runs."""
     for inst in instructions:
         yield inst, runs
-        trips = trip_count(inst) or ASSUMED_TRIPS if inst.opcode == "loop" else 1
         for callee in inst.called if inst.opcode in WITH_BODIES else ():
-            yield from _all_instructions(callee.instructions, runs * trips)
+            yield from _all_instructions(callee.instructions, runs * likely_runs(inst))
 
 
 def _is_worth_spreading(shape: Shape) -> bool:
@@ -65,16 +63,16 @@ def _is_worth_spreading(shape: Shape) -> bool:
 
 
 def _gain_from_lanes(inst: Instruction) -> int:
-    """In instructions, roughly. A warp loses where it must keep its stores and loads in step."""
+    """In cycles. A warp loses where it must keep its stores and loads in step."""
     kind, shapes = kind_of(inst), [inst.shape]
-    if kind is Kind.ELEMENTWISE and OPS[inst.opcode].cost > 1:
-        return FUNCTION_COST * max(inst.shape.size - 1, 0)
+    if kind is Kind.ELEMENTWISE and OPS[inst.opcode].cycles > 1:
+        return FUNCTION_CYCLES * max(inst.shape.size - 1, 0)
     if kind in (Kind.REDUCTION, Kind.UPDATE):
         shapes += [operand.shape for operand in inst.operands]
     elif kind in (Kind.STRUCTURE, Kind.MOVEMENT) or inst.opcode in WITH_BODIES:
         return 0
     gain = max((shape.size for shape in shapes if _is_worth_spreading(shape)), default=0)
-    return gain or -LOCKSTEP_COST * (kind is Kind.UPDATE and not is_small(inst.shape))
+    return gain or -LOCKSTEP_CYCLES * (kind is Kind.UPDATE and not is_small(inst.shape))
 
 
 class _WarpRegion(Region):

@@ -30,7 +30,7 @@ FIRST_RUN = 8
 MAX_ONE_PASS = 128
 WAYS = 4
 MANY_ELEMENTS = 1 << 19  # Comparisons then cost more than passes, and two ways need the fewest.
-COMPARISON_COST = 12
+COMPARISON_CYCLES = 12
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def sort_tasks(thunk: OperationThunk) -> list[Task]:
             thunk.own_uses(),
             partial(_emit_pass, thunk, sort, number),
             sort.outer * p.length * sort.inner,
-            COMPARISON_COST * p.ways * p.run.bit_length(),
+            COMPARISON_CYCLES * p.ways * p.run.bit_length(),
         )
         for number, p in enumerate(sort.passes)
     ]

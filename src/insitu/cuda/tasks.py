@@ -21,7 +21,7 @@ from insitu.runtime import thunks as t
 from insitu.runtime.summaries import Named
 
 BLOCK = 256  # threads, in a kernel with many blocks
-LOAD_LATENCY = 64  # what waiting for memory costs a thread, in instructions
+LOAD_LATENCY = 64  # what waiting for memory costs a thread, in cycles
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Words:
 
     @staticmethod
     def of(*buffers: Buffer) -> Words:
-        homes = [home for b in buffers for home in (b.pool.members if b.pool else [b])]
+        homes = [home for b in buffers for home in (b.pool.buffers if b.pool else [b])]
         width = math.gcd(WORD_BYTES, buffers[0].size, *(home.offset for home in homes))
         return Words(buffers[0].size // width, width)
 
@@ -141,7 +141,7 @@ def _rotate_task(thunk: t.RotateThunk) -> Task:
 
 def _settle_task(thunk: t.SettleThunk) -> Task:
     """Nothing uses the pool afterwards, so only the results move, and the cells go stale."""
-    results = [member for member in thunk.pool.members if member.space is Space.RESULT]
+    results = [member for member in thunk.pool.buffers if member.space is Space.RESULT]
     words = Words.of(*results)
 
     def emit(team: Team) -> None:

@@ -13,7 +13,7 @@ from insitu.codegen.index import Affine
 from insitu.codegen.unit import Unit
 from insitu.codegen.values import POINTER, Value, integer_like
 from insitu.cuda.commands import Handle
-from insitu.hlo.ops import FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_CYCLES
 from insitu.hlo.shape import PRED, S32, S64, U32, U64, DType
 
 WARP = 32
@@ -73,7 +73,7 @@ class KernelFunction(Function):
 
     def call_pure(self, name: str, dtype: DType, lanes: int, *arguments: Value) -> Value:
         if name.startswith(self.target.math_prefix):
-            self.cost += self.scopes[-1].runs * FUNCTION_COST
+            self.cycles += self.scopes[-1].runs * FUNCTION_CYCLES
         return super().call_pure(name, dtype, lanes, *arguments)
 
     def shared(self, size: int) -> Value:

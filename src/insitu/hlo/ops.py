@@ -42,7 +42,7 @@ class Kind(enum.Enum):
 
 
 MANY = 1 << 62
-DIVISION_COST, FUNCTION_COST = 4, 16
+DIVISION_CYCLES, FUNCTION_CYCLES = 4, 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Op:
     infer: checks.Rule
     required: tuple[str, ...] = ()
     defaults: Attributes = field(default_factory=lambda: Attributes())
-    cost: int = 1  # of one element, in additions
+    cycles: int = 1  # for one vector of elements
     commutative: bool = False
     effect: bool = False  # runs even if nothing uses it, and in order with other effects
     reads: IndexRule | None = None  # which elements of its operands an element reads
@@ -173,15 +173,15 @@ OPS: dict[str, Op] = {
     **_each("negate sign", elementwise(1, NUMBER)),
     **_each("floor ceil round-nearest-even round-nearest-afz", elementwise(1, ["float"])),
     **_each("abs real imag", elementwise(1, NUMBER, lambda dtype: dtype.real)),
-    **_each("sqrt rsqrt", elementwise(1, INEXACT, cost=DIVISION_COST)),
-    **_each(_FUNCTIONS, elementwise(1, INEXACT, cost=FUNCTION_COST)),
+    **_each("sqrt rsqrt", elementwise(1, INEXACT, cycles=DIVISION_CYCLES)),
+    **_each(_FUNCTIONS, elementwise(1, INEXACT, cycles=FUNCTION_CYCLES)),
     "subtract": elementwise(2, NUMBER),
-    "divide": elementwise(2, NUMBER, cost=DIVISION_COST),
-    "remainder": elementwise(2, (*INTEGER, "float"), cost=FUNCTION_COST),
-    "power": elementwise(2, NUMBER, cost=2 * FUNCTION_COST),
-    "atan2": elementwise(2, INEXACT, cost=FUNCTION_COST),
-    "erf": elementwise(1, ["float"], cost=FUNCTION_COST),
-    "lgamma": elementwise(1, ["float"], cost=2 * FUNCTION_COST),
+    "divide": elementwise(2, NUMBER, cycles=DIVISION_CYCLES),
+    "remainder": elementwise(2, (*INTEGER, "float"), cycles=FUNCTION_CYCLES),
+    "power": elementwise(2, NUMBER, cycles=2 * FUNCTION_CYCLES),
+    "atan2": elementwise(2, INEXACT, cycles=FUNCTION_CYCLES),
+    "erf": elementwise(1, ["float"], cycles=FUNCTION_CYCLES),
+    "lgamma": elementwise(1, ["float"], cycles=2 * FUNCTION_CYCLES),
     "mulhi": elementwise(2, INTEGER, commutative=True),
     "fma": elementwise(3, INEXACT),
     "multiply-add": elementwise(3, ["float"], defaults={"signs": (1, 1)}),

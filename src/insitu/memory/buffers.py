@@ -48,11 +48,11 @@ class Pool:
     member's own memory, its *home*, and they are always a permutation of the homes.
     """
 
-    members: list[Buffer]
+    buffers: list[Buffer]
     cells: Buffer
 
     def cell_offset(self, member: Buffer) -> int:
-        return POINTER_BYTES * self.members.index(member)
+        return POINTER_BYTES * self.buffers.index(member)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Rotation:
 
     def join_pools(self) -> None:
         for pair in self.moves:
-            groups = (buffer.pool.members if buffer.pool else [buffer] for buffer in pair)
+            groups = (buffer.pool.buffers if buffer.pool else [buffer] for buffer in pair)
             members = list(dict.fromkeys(member for group in groups for member in group))
             pool = Pool(members, Buffer(POINTER_BYTES * len(members), "pointers"))
             for member in members:

@@ -14,9 +14,9 @@ from insitu.passes.editor import Editor
 from insitu.passes.simplify import simplify
 
 
-def drop_idle_barriers(module: Module) -> None:
+def drop_needless_barriers(module: Module) -> None:
     """One that hides an array from nothing would only stand in the way of other rewrites."""
-    if _drop(module, _idle):
+    if _drop(module, _needless):
         simplify(module)
 
 
@@ -24,7 +24,7 @@ def drop_barriers(module: Module) -> None:
     _drop(module, lambda _, barriers: barriers)
 
 
-def _idle(computation: Computation, barriers: list[Instruction]) -> list[Instruction]:
+def _needless(computation: Computation, barriers: list[Instruction]) -> list[Instruction]:
     others = (x for x in computation.instructions if x.opcode not in ("opt-barrier", "tuple"))
     used = {operand for inst in others for operand in inst.operands}
     wanted = {x for x in used if not is_small(x.shape) and x.opcode != "broadcast"}

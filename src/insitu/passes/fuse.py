@@ -71,14 +71,14 @@ _IN_STEP = _Access()
 @dataclass(eq=False)
 class _Kernel:
     root: Instruction
-    members: list[Instruction] = field(default_factory=list)  # last first
+    instructions: list[Instruction] = field(default_factory=list)  # last first
     accesses: dict[Instruction, set[_Access]] = field(default_factory=dict)
     depths: dict[Instruction, int] = field(default_factory=dict)
     hero: Instruction | None = None  # the reduction that the loops are built around
-    work: int = 0  # how many of the members emit code
+    work: int = 0  # how many of those emit code
 
     def absorb(self, inst: Instruction) -> None:
-        self.members.append(inst)
+        self.instructions.append(inst)
         self.work += not is_uniform(inst)
         if kind_of(inst) is Kind.REDUCTION:
             self.hero = inst
@@ -193,7 +193,7 @@ class _Fuser:
         return list(kernels.values())
 
     def run(self) -> None:
-        # Kernels copy their members, so none may be edited until all are built.
+        # Kernels copy their instructions, so none may be edited until all are built.
         bodies = [(k, *_outline(k)) for k in self.choose_kernels() if _needs_fusion(k)]
         with Editor(self.computation) as b:
             for kernel, body, operands in bodies:
@@ -307,27 +307,32 @@ def _is_light(inst: Instruction, accesses: list[_Access]) -> bool:
     """Whether computing it again for each access costs less than storing and loading it."""
     if inst.opcode in ("pad", "reverse"):
         return not any(access.repeats for access in accesses)
-    if kind_of(inst) is not Kind.ELEMENTWISE or OPS[inst.opcode].cost > 1 or len(accesses) > 3:
+    if kind_of(inst) is not Kind.ELEMENTWISE or OPS[inst.opcode].cycles > 1 or len(accesses) > 3:
         return False
     arrays = {x for x in inst.operands if x.opcode not in ("broadcast", "iota")}
     return len(arrays) <= 1 and not any(access.repeats for access in accesses)
 
 
 def _needs_fusion(kernel: _Kernel) -> bool:
-    work = [inst for inst in kernel.members if inst.opcode != "constant"]
+    work = [inst for inst in kernel.instructions if inst.opcode != "constant"]
     return len(work) > 1 or not runs_in_registers(kernel.root)
 
 
 def _outline(kernel: _Kernel) -> tuple[Computation, list[Instruction]]:
     """The kernel's body, and its operands: an update's targets, then the rest."""
-    root, members = kernel.root, set(kernel.members)
+    root, instructions = kernel.root, set(kernel.instructions)
     targets = [root.operands[n] for n, _ in overwritten_operands(root).values()]
-    taken = {x: None for inst in kernel.members[::-1] for x in inst.operands if x not in members}
+    taken = {
+        x: None
+        for inst in kernel.instructions[::-1]
+        for x in inst.operands
+        if x not in instructions
+    }
     operands = targets + [x for x in taken if x not in targets]
     b = Builder(root.origin)
     parameters = [b.parameter(x.shape, x.name) for x in operands]
     local = dict(zip(operands, parameters, strict=True))
-    for inst in reversed(kernel.members):
+    for inst in reversed(kernel.instructions):
         local[inst] = b.clone(inst, [local[operand] for operand in inst.operands])
     local[root].operands[: len(targets)] = parameters[: len(targets)]
     return b.finish(local[root], f"fused.{root.name}"), operands

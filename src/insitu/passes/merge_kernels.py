@@ -31,7 +31,7 @@ MAX_DEPTH = 160  # of a chain of operands, which the emitter follows by recursio
 
 @dataclass(eq=False)
 class _Group:
-    members: list[Instruction]
+    kernels: list[Instruction]
     dims: Dims
     row: int | None  # the length of the rows that it reduces, if it does
     size: int  # in instructions
@@ -96,7 +96,7 @@ class _Grouper:
             self.ready[inst] = level + (not runs_in_registers(inst))
         position = {inst: n for n, inst in enumerate(needs)}
         groups = dict.fromkeys(self.group_of.values())
-        return [sorted(group.members, key=position.__getitem__) for group in groups]
+        return [sorted(group.kernels, key=position.__getitem__) for group in groups]
 
     def group_for(self, inst: Instruction) -> _Group | None:
         if not _is_mergeable(inst):
@@ -133,7 +133,7 @@ class _Grouper:
         return inst.shape.size == math.prod(group.dims)
 
     def place(self, group: _Group, level: int, operands: list[Instruction]) -> int:
-        (inst,), streams = group.members, [x for x in operands if x in group.streams]
+        (inst,), streams = group.kernels, [x for x in operands if x in group.streams]
         makers = [self.group_of[x] for x in streams if self.is_streamed(x)]
         level = max([level, *(maker.level for maker in makers)])
         group.level, self.group_of[inst] = level, group
@@ -159,12 +159,12 @@ class _Grouper:
             return True
         if len(rows) > 1 or dims is None or size > 2 * MAX_KERNEL_INSTRUCTIONS or depth > MAX_DEPTH:
             return False
-        kept, *rest = sorted(parts, key=lambda part: -len(part.members))
+        kept, *rest = sorted(parts, key=lambda part: -len(part.kernels))
         kept.dims, kept.row, kept.size, kept.depth = dims, next(iter(rows), None), size, depth
         for part in rest:
-            kept.members += part.members
+            kept.kernels += part.kernels
             kept.held += part.held
-            self.group_of.update(dict.fromkeys(part.members, kept))
+            self.group_of.update(dict.fromkeys(part.kernels, kept))
         return True
 
 
@@ -177,19 +177,19 @@ def _depth(body: Computation) -> int:
 
 def _replace(computation: Computation, groups: list[list[Instruction]], needs: Needs) -> None:
     b, order, made = Editor(computation), _order(groups, needs), {}
-    for members in groups:
-        inside = set(members)
-        results = [x for x in members if not inside.issuperset(b.users[x])]
-        b.attach(fusion := _merged(members, results))
+    for kernels in groups:
+        inside = set(kernels)
+        results = [x for x in kernels if not inside.issuperset(b.users[x])]
+        b.attach(fusion := _merged(kernels, results))
         for n, result in enumerate(results):
             b.become(result, b.element(fusion, n))
-        made[members[-1]] = [fusion, *results]
+        made[kernels[-1]] = [fusion, *results]
     b.finish_edits(x for unit in order for x in made.get(unit, [unit]))
 
 
 def _order(groups: list[list[Instruction]], needs: Needs) -> list[Instruction]:
-    """The old order, with each group where its first member was. Its last one stands for it."""
-    last = {member: members[-1] for members in groups for member in members}
+    """The old order, with each group where its first kernel was. Its last one stands for it."""
+    last = {kernel: kernels[-1] for kernels in groups for kernel in kernels}
     waits: dict[Instruction, list[Instruction]] = {last.get(x, x): [] for x in needs}
     for inst, (operands, earlier) in needs.items():
         unit = last.get(inst, inst)
@@ -197,18 +197,18 @@ def _order(groups: list[list[Instruction]], needs: Needs) -> list[Instruction]:
     return in_order(waits, waits.__getitem__)
 
 
-def _merged(members: list[Instruction], results: list[Instruction]) -> Instruction:
-    """One fusion for these. Its tuple has the members that are `results`."""
-    b, local = Builder(members[-1].origin), {}
-    operands = list({x: None for member in members for x in member.operands if x not in members})
+def _merged(kernels: list[Instruction], results: list[Instruction]) -> Instruction:
+    """One fusion for these. Its tuple has the kernels that are `results`."""
+    b, local = Builder(kernels[-1].origin), {}
+    operands = list({x: None for kernel in kernels for x in kernel.operands if x not in kernels})
     for operand in operands:
         local[operand] = b.parameter(operand.shape, operand.name)
-    for member in members:
-        local[member] = b.inline(member.called[0], [local[x] for x in member.operands])
+    for kernel in kernels:
+        local[kernel] = b.inline(kernel.called[0], [local[x] for x in kernel.operands])
     root = b.op("tuple", *(local[result] for result in results))
-    attrs: Attributes = {"kind": "kLoop", "calls": b.finish(root, f"fused.{members[-1].name}")}
+    attrs: Attributes = {"kind": "kLoop", "calls": b.finish(root, f"fused.{kernels[-1].name}")}
     updates = [(n, x) for n, x in enumerate(results) if overwritten_operands(x)]
     if updates:
         aliasing = tuple(((n,), (operands.index(x.operands[0]), ())) for n, x in updates)
         attrs |= {"kind": "kUpdate", "output_to_operand_aliasing": aliasing}
-    return Instruction("fusion", root.shape, operands, attrs, members[-1].name, b.origin)
+    return Instruction("fusion", root.shape, operands, attrs, kernels[-1].name, b.origin)

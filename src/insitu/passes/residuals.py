@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from insitu.analysis.combiners import is_rounded
+from insitu.analysis.cost import SPILL_CYCLES
 from insitu.analysis.loops import has_bodies, state_size, step_of
 from insitu.analysis.min_cut import sink_side
 from insitu.analysis.registers import is_small
@@ -26,7 +27,6 @@ MIN_BYTES = 16 * 1024  # of all the stacks together, for this to be worth the ti
 MIN_SAVING = 1 / 32
 MAX_DEPTH = 12
 MAX_CANDIDATES = 800
-OPERATIONS_PER_STORE = 4  # that take as long as storing a value and loading it much later
 STACK_OVERHEAD = 4  # bytes a step, so that of equal choices the one with fewer stacks wins
 
 
@@ -70,9 +70,9 @@ def _work(inst: Instruction) -> float:
     if is_update(inst):
         return elements_written(inst) * inst.shape.dtype.bytes
     if opcode == "reduce" and is_small(inst.operands[0].shape) and not is_rounded(inst):
-        return 2 * inst.operands[0].shape.bytes / OPERATIONS_PER_STORE
+        return 2 * inst.operands[0].shape.bytes / SPILL_CYCLES
     if kind in (Kind.ELEMENTWISE, Kind.MOVEMENT) or opcode == "dynamic-slice":
-        return inst.shape.bytes * OPS[opcode].cost / OPERATIONS_PER_STORE
+        return inst.shape.bytes * OPS[opcode].cycles / SPILL_CYCLES
     return math.inf
 
 

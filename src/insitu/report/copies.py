@@ -38,7 +38,7 @@ def find_copies(program: Program, arguments: Sequence[Argument]) -> list[Copy]:
 
 def settled_bytes(program: Program) -> int:
     pools = (thunk.pool for thunk in program.thunks if isinstance(thunk, SettleThunk))
-    return sum(m.size for pool in pools for m in pool.members if m.space is Space.RESULT)
+    return sum(m.size for pool in pools for m in pool.buffers if m.space is Space.RESULT)
 
 
 def _explain(

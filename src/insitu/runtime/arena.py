@@ -48,8 +48,10 @@ def lay_out_arena(thunks: list[Thunk], assignment: Assignment, spare_bytes: int 
         sharing.block.size = sharing.copies * (ALIGNMENT + _pack(own))
     lifetimes = {buffer: alive for buffer, alive in every.items() if buffer.space is Space.ARENA}
     fresh = set(assignment.results) - set(assignment.arguments)
-    idle = [_IdleResult(buffer, alive.start) for buffer, alive in every.items() if buffer in fresh]
-    _place_in_results(lifetimes, sorted(idle, key=lambda each: each.result.size))
+    unwritten = [
+        _UnwrittenResult(buffer, alive.start) for buffer, alive in every.items() if buffer in fresh
+    ]
+    _place_in_results(lifetimes, sorted(unwritten, key=lambda each: each.result.size))
     size = _pack(lifetimes)
     for sharing in shared:
         for buffer in sharing.own:
@@ -128,7 +130,7 @@ def _last_beside_each(thunks: list[Thunk]) -> Iterator[tuple[Thunk, Thunk]]:
 
 
 @dataclass
-class _IdleResult:
+class _UnwrittenResult:
     result: Buffer
     idle_until: int
     temporaries: Lifetimes = field(default_factory=dict)
@@ -151,7 +153,7 @@ class _IdleResult:
         return True
 
 
-def _place_in_results(lifetimes: Lifetimes, idle: Sequence[_IdleResult]) -> None:
+def _place_in_results(lifetimes: Lifetimes, unwritten: Sequence[_UnwrittenResult]) -> None:
     """Take buffers out of the arena, each time the largest that is alive when it is fullest."""
     load = np.zeros(max((alive.stop for alive in lifetimes.values()), default=1), np.int64)
     for buffer, alive in lifetimes.items():
@@ -163,7 +165,7 @@ def _place_in_results(lifetimes: Lifetimes, idle: Sequence[_IdleResult]) -> None
             return
         for buffer in [b for b in waiting if peak in lifetimes[b]]:
             waiting.remove(buffer)
-            if any(each.place(buffer, lifetimes[buffer]) for each in idle):
+            if any(each.place(buffer, lifetimes[buffer]) for each in unwritten):
                 alive = lifetimes.pop(buffer)
                 load[alive.start : alive.stop] -= buffer.size
                 break

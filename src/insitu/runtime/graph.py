@@ -14,12 +14,12 @@ def execution_graph(thunks: Sequence[Thunk]) -> list[list[int]]:
     Two thunks conflict if they use one resource, or the same bytes and one of them writes.
     """
     uses = [thunk.buffer_uses() for thunk in thunks]
-    cuts = sorted({end for mine in uses for b, _ in mine if b.is_writable for end in b.ends})
+    edges = sorted({end for mine in uses for b, _ in mine if b.is_writable for end in b.ends})
 
     def pieces_of(thunk: Thunk, mine: list[BufferUse]) -> dict[Hashable, bool]:
         touched: dict[Hashable, bool] = dict.fromkeys(thunk.resource_uses(), True)
         for buffer, writes in mine:
-            first, last = (bisect_left(cuts, end) for end in buffer.ends)
+            first, last = (bisect_left(edges, end) for end in buffer.ends)
             pieces = range(first, last) if buffer.is_writable else ()
             touched.update((piece, writes or touched.get(piece, False)) for piece in pieces)
         return touched

@@ -43,7 +43,7 @@ def _bind_pools(thunks: list[t.Thunk]) -> list[t.Thunk]:
         for use in thunk.buffer_uses():
             if use.buffer.pool and use.buffer.pool not in pools:
                 pools[use.buffer.pool] = any(
-                    m.space is Space.RESULT for m in use.buffer.pool.members
+                    m.space is Space.RESULT for m in use.buffer.pool.buffers
                 )
                 bound.append(t.BindThunk(use.buffer.pool))
         bound.append(thunk)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from insitu.hlo import Instruction, Kind, kind_of
-from insitu.hlo.indexing import dot_sides
 from insitu.runtime.thunks import RegionThunk, Thunk
 
 NAMED_OPCODES = 4
@@ -53,14 +51,3 @@ def work_of(thunk: Thunk) -> list[Instruction]:
         if kind_of(inst) is Kind.CONTROL:
             found += [inner for callee in inst.called for inner in callee.instructions]
     return [inst for inst in found if kind_of(inst) is not Kind.STRUCTURE]
-
-
-def flops_of(inst: Instruction) -> int:
-    """Of a product. Anything else has none."""
-    if inst.opcode == "dot":
-        depth = math.prod(inst.operands[0].shape.dims[n] for n in dot_sides(inst)[0].contracting)
-    elif inst.opcode == "convolution":
-        depth = math.prod(inst.operands[1].shape.dims[n] for n in inst.attrs["dim_labels"].rhs[1:])
-    else:
-        return 0
-    return 2 * inst.shape.size * depth

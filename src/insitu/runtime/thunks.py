@@ -25,7 +25,7 @@ def buffer_uses(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()) -> 
     found = []
     for buffers, is_write in ((reads, False), (writes, True)):
         for buffer in buffers:
-            homes = buffer.pool.members if buffer.pool else [buffer]
+            homes = buffer.pool.buffers if buffer.pool else [buffer]
             found += [BufferUse(home, is_write) for home in homes]
             found += [BufferUse(buffer.pool.cells, False)] if buffer.pool else []
     return list(dict.fromkeys(found))
@@ -33,7 +33,7 @@ def buffer_uses(reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = ()) -> 
 
 def _pool_uses(pools: Iterable[Pool | None]) -> list[BufferUse]:
     return [
-        use for pool in pools if pool for use in buffer_uses(writes=[*pool.members, pool.cells])
+        use for pool in pools if pool for use in buffer_uses(writes=[*pool.buffers, pool.cells])
     ]
 
 

@@ -9,13 +9,13 @@ from insitu.codegen.target import Target
 from insitu.codegen.values import Value
 from insitu.cpu.fft.tables import MAX_UNROLLED_RADIX, coefficient_count, looped_terms, radices
 from insitu.cpu.fft.tiles import Looping, Tile, Tiles
-from insitu.cpu.launch import MIN_TASK_COST, Routine, Share, Site, launch
+from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.cpu.support import LINE
 from insitu.hlo import DType, HloError, Instruction
 
 TARGET = "insitu.fft.step"
-_POINT_COST = 8  # vector instructions in one pass
-_SHARED_COST = 4 * MIN_TASK_COST  # Less is done before its data would reach another core.
+_POINT_CYCLES = 8  # in one pass
+_SHARED_TASKS = 4  # Less is done before its data would reach another core.
 _TILE_GAP = 320  # bytes, so that the same point of both tiles falls in different cache sets
 
 
@@ -55,13 +55,14 @@ class Step:
         return self.groups * (self.sequences // self.width)
 
     @property
-    def cost(self) -> int:
+    def cycles(self) -> int:
         vectors = self.groups * self.panels * self.panel * self.points
-        return vectors * (_POINT_COST * (len(radices(self.points)) + 1) + looped_terms(self.points))
+        return vectors * (
+            _POINT_CYCLES * (len(radices(self.points)) + 1) + looped_terms(self.points)
+        )
 
-    @property
-    def is_shared(self) -> bool:
-        return self.units > 1 and self.cost >= _SHARED_COST
+    def is_shared(self, target: Target) -> bool:
+        return self.units > 1 and self.cycles >= _SHARED_TASKS * target.task_cycles
 
     def tile_bytes(self, dtype: DType) -> int:
         return _in_lines(2 * self.points * self.lanes * dtype.bytes) + _TILE_GAP
@@ -88,7 +89,7 @@ def _step_of(inst: Instruction) -> Step:
 
 def _scratch_size(inst: Instruction, target: Target) -> int:
     step = _step_of(inst)
-    threads = target.threads if step.is_shared else 1
+    threads = target.threads if step.is_shared(target) else 1
     return step.thread_bytes(inst.operands[0].shape.dtype) * threads
 
 
@@ -96,7 +97,9 @@ def _emit(site: Site) -> None:
     step, dtype = _step_of(site.instruction), site.instruction.operands[0].shape.dtype
     assert site.scratch
     arguments = [site.scratch, *site.results, *site.operands]
-    launch(site.f, arguments, step.units, partial(_kernel, step, dtype), step.is_shared)
+    launch(
+        site.f, arguments, step.units, partial(_kernel, step, dtype), step.is_shared(site.f.target)
+    )
 
 
 def _kernel(step: Step, dtype: DType, share: Share) -> None:
@@ -104,7 +107,7 @@ def _kernel(step: Step, dtype: DType, share: Share) -> None:
     begin, end = (unit / whole * step.panels + unit % whole for unit in (share.begin, share.end))
     with f.loop(begin, end) as loop:
         kernel.transform_panel(loop.index / step.panels, loop.index % step.panels)
-    f.cost += step.cost
+    f.cycles += step.cycles
 
 
 class _Kernel:

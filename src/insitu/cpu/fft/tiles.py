@@ -206,7 +206,7 @@ class Tiles:
         def build() -> Function:
             g = Function(f.unit, [value.dtype for value in values])
             write(Tiles(g, self.dtype, self.lanes), *g.parameters)
-            g.cost = 0  # Only the caller knows the sizes.
+            g.cycles = 0  # Only the caller knows the sizes.
             return g
 
         f.call(f.helper(f"fft.{name}.{intrinsic_suffix(self.dtype, self.lanes)}", build), *values)

@@ -20,7 +20,7 @@ __all__ = ["ROUTINES", "lay_out_calls"]
 
 MAX_SHARED_ELEMENTS = 128 * 128  # Threads work together on each larger matrix.
 MIN_SHARED_BATCH = 4
-COST_PER_LIBRARY_CALL = 2000
+LIBRARY_CALL_CYCLES = 2000
 _ON_STACK: dict[str, Callable[..., None]] = {"potrf": emit_cholesky, "getrf": emit_lu}
 _BLOCKED: dict[str, Callable[..., None]] = {
     "potrf": emit_blocked_cholesky,
@@ -60,7 +60,7 @@ def _cost(call: LapackCall) -> float:
     """Of one matrix, roughly."""
     n = call.sizes["n"]
     order = call.sizes.get("a", min(call.sizes.get("m", n), n))
-    return _elements(call) * (order + 16) / 4 + COST_PER_LIBRARY_CALL * call.is_transposed
+    return _elements(call) * (order + 16) / 4 + LIBRARY_CALL_CYCLES * call.is_transposed
 
 
 def _emit(site: Site) -> None:
@@ -86,7 +86,7 @@ def _emit(site: Site) -> None:
                 _BLOCKED[call.routine](call, *arrays, mine, is_alone)
             else:
                 _ON_STACK[call.routine](call, *arrays)
-        share.f.cost = count * _cost(call) * _is_shared(call)
+        share.f.cycles = count * _cost(call) * _is_shared(call)
 
     launch(site.f, [*site.operands, *site.results, *filter(None, [site.scratch])], count, kernel)
 

@@ -71,7 +71,7 @@ class _Step:
                 start = (n.index * units + unit.index) * self.strip
                 run = partial(work, _Step(self.call, matrix, panel, top), start, *rest)
                 f.when((start >= first) & (start < self.order), run)
-            f.cost = cost / f.target.lanes(self.dtype)
+            f.cycles = cost / f.target.lanes(self.dtype)
 
         given = [self.matrix.start, self.panel.start, self.top, first, *more]
         launch(self.f, given, units, kernel, is_shared)

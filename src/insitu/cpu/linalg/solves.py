@@ -58,7 +58,7 @@ def emit_triangular_solve(
     def strips(share: Share) -> None:
         with share.f.loop(share.begin, share.end) as each:
             solve(share.arguments, each.index * strip, strip)
-        share.f.cost = order * order * width / (2 * f.target.lanes(dtype))
+        share.f.cycles = order * order * width / (2 * f.target.lanes(dtype))
 
     if width >= strip:
         launch(f, [matrix, rhs, result], width // strip, strips, is_shared)

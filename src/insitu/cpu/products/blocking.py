@@ -10,7 +10,6 @@ from functools import cached_property, lru_cache
 from insitu.codegen.combiner import MAX_CHAIN
 from insitu.codegen.target import Target
 from insitu.codegen.values import power_above
-from insitu.cpu.launch import MIN_TASK_COST
 from insitu.cpu.products.contraction import Axes, Axis, volume
 from insitu.cpu.products.tiling import MIN_REUSE_FOR_PACKING, Tiling
 from insitu.cpu.support import LINE
@@ -19,12 +18,9 @@ from insitu.hlo.shape import F64
 MAX_DEPTH = 256  # of a pass: a tile's rows of a stay in the first cache while b goes by
 STREAMED_DEPTH = 8  # rows of b that the prefetcher can follow at once
 FETCHED_PANELS = 2  # ahead of the one that is being read
-SCRATCH_SHARE = 4  # All the threads' blocks are so many times smaller than the largest array,
-FREE_SCRATCH_BYTES = 128 * 1024  # or else no larger than this.
+SCRATCH_SHARE = 4  # All the threads' blocks are so many times smaller than the largest array.
 MAX_BLOCK_COLUMNS = 2048
 PACKED_TILES = 4  # of a, packed together so that whole cache lines are used
-INSTRUCTIONS_PER_CYCLE = 1.5
-BYTES_PER_CYCLE = 16  # from the second cache, which sets the pace of a matrix times a vector
 STRAGGLING = 0.1  # of a unit, that the last thread is expected to be late by
 
 
@@ -143,8 +139,8 @@ def choose_blocking(
     if is_direct and (is_apart or _would_drift(t, passes, depth, step)):
         return choose_blocking(t, target, cycles, Result.TAKEN, threads)
     b_bytes = volume(t.outer) * volume(t.depth) * t.column.size * t.dtype.bytes
-    cycles = max(cycles, b_bytes / BYTES_PER_CYCLE)
-    threads = max(1, min(threads, int(cycles * INSTRUCTIONS_PER_CYCLE // MIN_TASK_COST)))
+    cycles = max(cycles, b_bytes / target.bytes_per_cycle)
+    threads = max(1, min(threads, int(cycles // target.task_cycles)))
     room, size = _room(t, threads), t.dtype.bytes
     holds_sums = not is_direct and has_passes
     if holds_sums and t.packs_b:
@@ -174,7 +170,7 @@ def _room(t: Tiling, threads: int) -> int:
         return t.caches.first // 2
     sizes = sorted([volume(t.stacked) * t.row.size, volume(t.depth), t.column.size])
     largest = volume(t.outer) * sizes[1] * sizes[2] * t.dtype.bytes
-    share = max(largest // SCRATCH_SHARE, FREE_SCRATCH_BYTES) // threads
+    share = max(largest // SCRATCH_SHARE, t.caches.second // 2) // threads
     return max(min(share, t.caches.second), t.caches.first)
 
 

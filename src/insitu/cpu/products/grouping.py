@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from insitu.codegen.formats import BF16
 from insitu.codegen.target import Target
 from insitu.cpu.products.elements import grouped_types
-from insitu.cpu.products.widening import conversion_of, cycles_of, is_plain, unwidened
+from insitu.cpu.products.widening import conversion_of, is_plain, tiled_cycles, unwidened
 from insitu.hlo import Builder, DType, Instruction
 from insitu.hlo.indexing import dot_attributes, dot_sides
 from insitu.hlo.shape import F32, S8, S16, S32, U8, Dims
 from insitu.passes.rewrite import Rewriter
 
-# In cycles for each element.
-PASS_COST, TRANSPOSE_COST = 0.1, 0.5
+PASS_CYCLES, TRANSPOSE_CYCLES = 0.1, 0.5  # for each element
 
 
 def multiply_in_groups(target: Target, b: Rewriter, inst: Instruction) -> Instruction | None:
@@ -34,12 +33,12 @@ def multiply_in_groups(target: Target, b: Rewriter, inst: Instruction) -> Instru
         passes = a.shape.size * (dtype.bytes != stored_type(a).bytes)
         passes += _flips(inst, dtype) * (a.shape.size + other.shape.size)
         moved = a.shape.size * (_depth_last(inst, number) is not None)
-        return cycles_of(trial, target) + PASS_COST * passes + TRANSPOSE_COST * moved
+        return tiled_cycles(trial, target) + PASS_CYCLES * passes + TRANSPOSE_CYCLES * moved
 
     best = min(ways, key=cycles, default=None)
     if not best:
         return None
-    widened = cycles_of(inst, target) + PASS_COST * min(x.shape.size for x in inst.operands)
+    widened = tiled_cycles(inst, target) + PASS_CYCLES * min(x.shape.size for x in inst.operands)
     if cycles(best) >= widened:
         return None
     product = _grouped(b, inst, *best)

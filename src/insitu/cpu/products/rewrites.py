@@ -29,7 +29,6 @@ from insitu.passes.simplify import movement
 MAX_PARTIAL_SUMS, MIN_PART_DEPTH, MAX_PARTS = 2048, 2048, 16
 MIN_STREAMED_ELEMENTS, MIN_STREAMED_ROWS = 2**18, 128
 EXACT_FLOATS = 2**24
-MAX_LIGHT_BYTES = 64 * 1024
 # The most of its cycles that a product may keep, to pay for a second copy of a loop's weights.
 LIGHT_SHARE, HEAVY_SHARE = 0.85, 0.6
 
@@ -187,5 +186,5 @@ def _gains_by_layout(dot: Instruction, number: int, target: Target) -> bool:
     trial = _with_depth_first(b, dot, number, dot.operands[number])
     trial.operands[number] = b.parameter(trial.operands[number].shape)
     before, after = (choose_tiling(contraction_of(x)[0], target)[0] for x in (dot, trial))
-    is_light = dot.operands[number].shape.bytes <= MAX_LIGHT_BYTES
+    is_light = dot.operands[number].shape.bytes <= 2 * target.caches.first
     return after < (LIGHT_SHARE if is_light else HEAVY_SHARE) * before

@@ -15,7 +15,6 @@ from insitu.codegen.places import offset_of
 from insitu.codegen.target import Target
 from insitu.codegen.values import POINTER, Value
 from insitu.cpu.launch import (
-    MIN_TASK_COST,
     TASKS_PER_THREAD,
     Draft,
     Routine,
@@ -116,7 +115,7 @@ def _draft(product: _Product, arguments: FusionArguments, pointers: list[Value])
 
     def kernel(share: Share) -> None:
         _emit_units(product, arguments, share)
-        share.f.cost = tasks * MIN_TASK_COST
+        share.f.cycles = tasks * unit.target.task_cycles
 
     return draft(unit, pointers, math.prod(product.blocking.unit_dims), kernel, threads > 1)
 

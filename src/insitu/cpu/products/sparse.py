@@ -9,7 +9,7 @@ from insitu.cpu.launch import Routine, Share, Site, launch
 from insitu.hlo.shape import S64, U64
 
 VECTORS_PER_STRIP = 8
-COST_PER_ENTRY = 6
+ENTRY_CYCLES = 6
 
 
 def _emit(site: Site) -> None:
@@ -54,7 +54,7 @@ def _emit(site: Site) -> None:
                     sum_strip(row.index, each.index * strip, strip)
             if rest := width % strip:
                 sum_strip(row.index, f.index(width - rest), rest)
-        f.cost = (entries.size + rows) * (COST_PER_ENTRY + width / f.target.lanes(dtype))
+        f.cycles = (entries.size + rows) * (ENTRY_CYCLES + width / f.target.lanes(dtype))
 
     launch(site.f, [*site.operands, *site.results], rows, kernel)
 

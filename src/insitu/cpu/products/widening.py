@@ -73,15 +73,15 @@ def widen_in_the_product(target: Target, b: Rewriter, inst: Instruction) -> Inst
         return replace(inst, operands=[unwidened(b, x) if n == number else x for n, x in given])
 
     costs = {
-        number: cycles_of(reading_narrow(Builder(), number), target) - saved(x)
+        number: tiled_cycles(reading_narrow(Builder(), number), target) - saved(x)
         for number, x in enumerate(inst.operands)
         if saved(x)
     }
-    if not costs or min(costs.values()) >= cycles_of(inst, target):
+    if not costs or min(costs.values()) >= tiled_cycles(inst, target):
         return None
     mixed = reading_narrow(b, min(costs, key=costs.__getitem__))
     return (transposed_operand(b, mixed) if inst.opcode == "dot" else None) or b.add(mixed)
 
 
-def cycles_of(product: Instruction, target: Target) -> float:
+def tiled_cycles(product: Instruction, target: Target) -> float:
     return choose_tiling(contraction_of(product)[0], target)[0]

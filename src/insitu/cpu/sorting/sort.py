@@ -24,7 +24,7 @@ from insitu.hlo.shape import S32, S64
 
 MAX_COUNTED_VECTORS = 24
 MIN_QUICK_LENGTH = {4: 32, 8: 96}  # by the bytes of an element
-COST_PER_ELEMENT = 40
+ELEMENT_CYCLES = 40
 
 
 def _spare_bytes(inst: Instruction, target: Target) -> int:
@@ -64,7 +64,7 @@ def _emit(site: Site) -> None:
                 _merge_sort(f, comparator, length, given, result, row_in(spare, dtypes, length))
             else:
                 _sort_by_keys(inst, keys, given, result, spare if size else None)
-        f.cost = shape.size * COST_PER_ELEMENT
+        f.cycles = shape.size * ELEMENT_CYCLES
 
     arguments = [*site.operands, *site.results, *filter(None, [site.scratch])]
     launch(site.f, arguments, _row_count(inst), kernel)

@@ -20,7 +20,7 @@ from insitu.hlo.shape import S32, S64
 MAX_COUNTED = 64
 VECTORS_PER_TEST = 4
 MIN_GROUP = 4  # elements, below which the first scan does not pay
-COST_PER_INSERTION = 60
+INSERTION_CYCLES = 60
 
 Keys = Callable[[Value, int], Value]  # of the elements from a place on, in so many lanes
 
@@ -44,7 +44,7 @@ def _emit(site: Site) -> None:
             with f.loop(0, k) as each:
                 (place,) = places.load(each.index)
                 result.store(each.index, [*given.load(place.resize(S64)), place])
-        f.cost = shape.size + share.units * k * COST_PER_INSERTION
+        f.cycles = shape.size + share.units * k * INSERTION_CYCLES
 
     launch(site.f, [*site.operands, *site.results], shape.size // length, kernel)
 

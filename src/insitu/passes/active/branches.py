@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from insitu.analysis.cost import cycles_of
 from insitu.hlo import Builder, Computation, Instruction
 from insitu.hlo.builder import Values, build
 from insitu.hlo.ops import has_effect
-from insitu.passes.active.chunks import MIN_MEMBERS, chunk_size, exceeds, in_chunks, work_of
+from insitu.passes.active.chunks import MIN_MEMBERS, chunk_size, exceeds, in_chunks
 from insitu.passes.active.narrowing import Entangled, Members, mask_of
 from insitu.passes.editor import Editor
 
 FEW = 4  # one member in so many
-MIN_WORK_PER_MEMBER = 1000
-MIN_WORK_PER_MOVED_ELEMENT = 32
+MIN_CYCLES_PER_MEMBER, MIN_CYCLES_PER_MOVED_ELEMENT = 128, 4
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ def run_sides_for_their_takers(computation: Computation) -> bool:
     """Whether it changed anything."""
     editor = Editor(computation)
     for side, selects, work in list(_sides(computation)):
-        least = MIN_WORK_PER_MEMBER * side.mask.shape.size
-        if work_of(replace(computation, instructions=[*work])) >= least:
+        if cycles_of(*work) >= MIN_CYCLES_PER_MEMBER * side.mask.shape.size:
             with editor:
                 _run_apart(editor, side, selects, work)
     return editor.has_edited
@@ -79,7 +78,7 @@ def _run_apart(editor: Editor, side: _Side, selects: Values, work: Values) -> No
         return
     axes = [members.axes.get(x) for x in whole.parameters]
     moved = [*outputs, *(x for x, axis in zip(inputs, axes, strict=True) if axis is not None)]
-    if work_of(whole) < MIN_WORK_PER_MOVED_ELEMENT * sum(x.shape.size for x in moved):
+    if cycles_of(*steps) < MIN_CYCLES_PER_MOVED_ELEMENT * sum(x.shape.size for x in moved):
         return
     if any(editor.depends(x, select) for x in (*inputs, side.mask) for select in selects):
         return

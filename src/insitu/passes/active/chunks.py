@@ -2,40 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
-from insitu.analysis.loops import has_bodies, trip_count
-from insitu.analysis.registers import written_parts
-from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, kind_of
+from insitu.hlo import Builder, Instruction
 from insitu.hlo.builder import Values, build
-from insitu.hlo.indexing import dot_sides
 from insitu.hlo.shape import S32, array_shape, other_axes
 from insitu.passes.active.narrowing import Axis
 
 MIN_MEMBERS, MAX_CHUNK = 16, 8
-ASSUMED_TRIPS = 8
-TERMS_PER_ADDITION = 8  # A dot's are summed in registers.
-
-
-def work_of(computation: Computation) -> int:
-    """Roughly, in additions."""
-    total = 0
-    for inst in computation.instructions:
-        if has_bodies(inst):
-            trips = trip_count(inst) or ASSUMED_TRIPS if inst.opcode == "loop" else 1
-            total += trips * max(map(work_of, inst.called))
-        elif inst.opcode == "dot":
-            lhs = inst.operands[0].shape.dims
-            depth = math.prod(lhs[n] for n in dot_sides(inst)[0].contracting)
-            total += inst.shape.size * depth // TERMS_PER_ADDITION
-        elif kind_of(inst) is Kind.UPDATE:
-            total += written_parts(inst)[0].shape.size
-        elif kind_of(inst) is Kind.ELEMENTWISE:
-            total += inst.shape.size * OPS[inst.opcode].cost
-        elif kind_of(inst) in (Kind.REDUCTION, Kind.WHOLE) and inst.operands:
-            total += inst.operands[0].shape.size
-    return total
 
 
 def chunk_size(members: int) -> int:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from insitu.analysis.cost import LANES, cycles_of
 from insitu.analysis.loops import state_size
 from insitu.hlo import Builder, Instruction
 from insitu.hlo.builder import Values, build, copy_computation
 from insitu.hlo.ops import has_effect
-from insitu.passes.active.chunks import MIN_MEMBERS, chunk_size, exceeds, in_chunks, work_of
+from insitu.passes.active.chunks import MIN_MEMBERS, chunk_size, exceeds, in_chunks
 from insitu.passes.active.narrowing import Entangled, Members, state_axes
 from insitu.passes.rewrite import Rewriter
 
@@ -35,7 +36,7 @@ def finish_stragglers_apart(b: Rewriter, loop: Instruction) -> Instruction | Non
         return None
     axes = [members.axes[x] for x in body.parameters]
     moved = sum(x.shape.size for x in body.parameters if members.axes[x] is not None)
-    if moved > MAX_MOVED_STEPS * work_of(body):
+    if moved / LANES > MAX_MOVED_STEPS * cycles_of(*body.instructions):
         return None
 
     def has_many(b: Builder, xs: Values) -> Instruction:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import chain
 
 from insitu.analysis.combiners import is_rounded
+from insitu.analysis.cost import terms_of
 from insitu.analysis.loops import progressions, state_size, step_of
 from insitu.analysis.registers import code_size, is_small, runs_in_registers
 from insitu.hlo import OPS, Instruction, Kind, Shape, kind_of
@@ -19,7 +19,7 @@ from insitu.passes.blocks.batching import can_batch
 from insitu.passes.blocks.outputs import writes_next_row
 from insitu.passes.blocks.totals import summed_operands
 
-MIN_SAVING = 8  # in vector instructions for each step, beyond storing and loading the values
+MIN_SAVING = 8  # in cycles for each step, beyond storing and loading the values
 MAX_STEP_BYTES = 16 * 1024  # of an array that is kept for every step of a block
 MAX_SEED_ELEMENTS = 4
 
@@ -183,13 +183,12 @@ class Phases:
     def _saving(self, inst: Instruction) -> float:
         vectors = self._vectors(inst.shape)
         if inst.opcode == "dot":
-            lhs = inst.operands[0].shape
-            depth = math.prod(lhs.dims[axis] for axis in inst.attrs["lhs_contracting_dims"])
+            depth = terms_of(inst)
             rows = min(x.shape.size // depth for x in inst.operands)
             shares_weights = not self.fixed.isdisjoint(inst.operands)
             return depth * max(vectors, 1) / rows if shares_weights or vectors < 1 else 0
         if kind_of(inst) is Kind.ELEMENTWISE:
-            return OPS[inst.opcode].cost * max(1 - vectors, 0)
+            return OPS[inst.opcode].cycles * max(1 - vectors, 0)
         return 0
 
     def _phase(self, state: list[int], roots: list[Instruction], batchable: _Batchable) -> Phase:

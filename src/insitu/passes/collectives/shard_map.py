@@ -15,14 +15,14 @@ _ADVICE = "hand the function to insitu.jit"
 
 def localise(module: Module) -> None:
     entry = module.entry
-    cuts = [x for x in entry.instructions if _target(x) == TO_LOCAL]
-    if not cuts:
+    calls = [x for x in entry.instructions if _target(x) == TO_LOCAL]
+    if not calls:
         return
-    _refuse_resharding(cuts, meshes_of(module))
+    _refuse_resharding(calls, meshes_of(module))
     expected = {inst: shapes_of(inst.operands) for inst in entry.instructions}
-    for cut in cuts:
-        expected[cut] = [leaf for _, leaf in cut.shape.leaves()]
-        for operand, shape in zip(cut.operands, expected[cut], strict=False):
+    for call in calls:
+        expected[call] = [leaf for _, leaf in call.shape.leaves()]
+        for operand, shape in zip(call.operands, expected[call], strict=False):
             if (source := _source(operand)[0]).opcode == "parameter" and not source.shape.is_tuple:
                 source.shape = shape
 
@@ -51,13 +51,13 @@ def _source(x: Instruction) -> tuple[Instruction, int]:
     return (x.operands[0], x.attrs["index"]) if x.opcode == "get-tuple-element" else (x, 0)
 
 
-def _refuse_resharding(cuts: list[Instruction], meshes: dict[str, Mesh]) -> None:
+def _refuse_resharding(calls: list[Instruction], meshes: dict[str, Mesh]) -> None:
     """Two specs can give a rank blocks of one shape from different places."""
     known: dict[tuple[Instruction, int], Placement] = {}
-    for cut in cuts:
-        for operand, wanted in zip(cut.operands, placements_of(cut, meshes), strict=False):
+    for call in calls:
+        for operand, wanted in zip(call.operands, placements_of(call, meshes), strict=False):
             maker, _ = source = _source(operand)
             if _target(maker) == TO_GLOBAL and source not in known:
                 known |= {(maker, n): x for n, x in enumerate(placements_of(maker, meshes))}
             fits = known.setdefault(source, wanted) == wanted
-            require(cut, fits, f"takes %{operand.name} under another spec than it has: {_ADVICE}")
+            require(call, fits, f"takes %{operand.name} under another spec than it has: {_ADVICE}")

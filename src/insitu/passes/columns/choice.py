@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from insitu.analysis.cost import terms_of
 from insitu.analysis.registers import SMALL_ELEMENTS, code_size, is_small
 from insitu.hlo import Computation, Instruction
 from insitu.passes.columns.planes import long_rank, plane_rank
@@ -78,8 +79,7 @@ def _cuts_a_kernel(inst: Instruction, group: Ranks) -> bool:
 def _added_size(inst: Instruction, rank: int) -> int:
     count, terms = _plane_count(inst, rank), _plane_count(inst.operands[0])
     if inst.opcode == "dot":
-        dims = inst.operands[0].shape.dims
-        terms = count * math.prod(dims[axis] for axis in inst.attrs["lhs_contracting_dims"])
+        terms = count * terms_of(inst)
     plane = inst.shape.size // count
     vectors = -(-plane // 8) if plane <= SMALL_ELEMENTS else 1
     return (max(count, terms) - 1) * vectors if code_size(inst) else 0

@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from insitu.analysis.combiners import identity_of
+from insitu.analysis.cost import SPILL_CYCLES
 from insitu.hlo import Builder, Computation, Instruction, Shape
 from insitu.hlo.attributes import Padding, WindowDim
 from insitu.hlo.builder import build
@@ -18,7 +19,6 @@ from insitu.passes.rewrite import Rewriter, Rules
 
 MAX_OVERLAPPING_WINDOWS = 16
 SHORT_WINDOWS = range(6, 13)
-PASS_COST = 4  # of storing an element and loading it again, in elements of a window
 
 
 def starts_neutral(inst: Instruction) -> bool:
@@ -35,7 +35,7 @@ def one_axis_at_a_time(b: Rewriter, inst: Instruction) -> Instruction | None:
     for axis, w in enumerate(window):
         rest = [other for n, other in enumerate(window) if n != axis]
         taps, strides = math.prod(o.size for o in rest), math.prod(o.stride for o in rest)
-        if (w.size + PASS_COST) * strides + taps < w.size * taps:
+        if (w.size + SPILL_CYCLES) * strides + taps < w.size * taps:
             first = tuple(w if n == axis else WindowDim(1) for n in range(len(window)))
             x = b.amended(inst, [x, initial], window=first)
             then = (*window[:axis], WindowDim(1), *window[axis + 1 :])
@@ -57,9 +57,11 @@ def windows_of_windows(b: Rewriter, inst: Instruction) -> Instruction | None:
     length, count = x.shape.dims[axes[0]], inst.shape.dims[axes[0]]
     if w.size == length and {w.low, w.high} == {0, length - 1}:  # A running total has its own rule.
         return None
-    short = min(SHORT_WINDOWS, key=lambda n: n + w.size % n + PASS_COST * bool(w.size % n))
+    short = min(SHORT_WINDOWS, key=lambda n: n + w.size % n + SPILL_CYCLES * bool(w.size % n))
     (whole, rest), gap = divmod(w.size, short), w.window_dilation
-    cost = (short + PASS_COST) * (length + w.low + w.high) + (whole + rest + PASS_COST) * count
+    cost = (short + SPILL_CYCLES) * (length + w.low + w.high) + (
+        whole + rest + SPILL_CYCLES
+    ) * count
     if not count or cost >= w.size * count:
         return None
 

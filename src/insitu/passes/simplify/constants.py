@@ -7,7 +7,7 @@ import numpy as np
 from insitu import reference
 from insitu.analysis.registers import is_small
 from insitu.hlo import OPS, Instruction, Kind
-from insitu.hlo.ops import FUNCTION_COST
+from insitu.hlo.ops import FUNCTION_CYCLES
 from insitu.hlo.shape import Array
 from insitu.passes.rewrite import Rewriter, Rules
 
@@ -27,7 +27,7 @@ def known_value(inst: Instruction) -> Array | None:
 
 def fold_exact(b: Rewriter, inst: Instruction) -> Instruction | None:
     """What gives the same bits here as in a kernel, which may compute it too."""
-    is_function = inst.shape.dtype.is_float and OPS[inst.opcode].cost >= FUNCTION_COST
+    is_function = inst.shape.dtype.is_float and OPS[inst.opcode].cycles >= FUNCTION_CYCLES
     return None if is_function or "contraction" in inst.attrs else fold(b, inst)
 
 
@@ -90,4 +90,4 @@ RULES: Rules = {
     "iota": [drop_empty, small_iota],
     "constant": [splat_constant],
 }
-FUNCTIONS: Rules = {name: [fold] for name in _WORK if OPS[name].cost >= FUNCTION_COST}
+FUNCTIONS: Rules = {name: [fold] for name in _WORK if OPS[name].cycles >= FUNCTION_CYCLES}

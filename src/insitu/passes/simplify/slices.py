@@ -6,6 +6,7 @@ import math
 from functools import reduce
 
 from insitu.analysis.access import is_uniform, keeps_position, window_of
+from insitu.analysis.cost import cycles_per_vector
 from insitu.analysis.registers import is_small, vectors_in
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.attributes import Range
@@ -60,7 +61,7 @@ def small_scatter_as_selects(b: Rewriter, inst: Instruction) -> Instruction | No
     dims, count, combine = targets[0].shape.dims, updates[0].shape.size, inst.attrs["to_apply"]
     if not is_small(inst.shape) or w.operand_batching or not is_scalar_code(combine):
         return None
-    cost = sum(OPS[x.opcode].cost for x in combine.instructions if kind_of(x) is Kind.ELEMENTWISE)
+    cost = cycles_per_vector(combine.instructions)
     if not 0 < count * max(cost, 1) * vectors_in(targets[0].shape) <= MAX_MASKED_VECTORS:
         return None
     if set(w.sizes(updates[0].shape.dims)) != {1} or len(w.start_axes) != len(dims):
@@ -117,7 +118,7 @@ def _is_generated(x: Instruction, depth: int) -> bool:
     """Whether a large array is a cheap function of its indices, such as a grid of times."""
     if x.opcode == "iota" or is_uniform(x):
         return not is_small(x.shape)
-    is_cheap = kind_of(x) is Kind.ELEMENTWISE and keeps_position(x) and OPS[x.opcode].cost == 1
+    is_cheap = kind_of(x) is Kind.ELEMENTWISE and keeps_position(x) and OPS[x.opcode].cycles == 1
     return is_cheap and depth > 0 and all(_is_generated(o, depth - 1) for o in x.operands)
 
 

@@ -87,13 +87,13 @@ def _clash(one: Tiling, other: Tiling) -> bool:
 
 def _chains(graph: Graph, seed: Instruction) -> Iterator[Chain]:
     # A slice would only give way to the slices that the tiles take.
-    cuts = graph.cuts(seed) if seed in graph.stored and seed.opcode != "dynamic-slice" else []
-    for cut in (cut for cut in cuts if cut.axis is not None and cut.parts < 2**31):
+    splits = graph.splits(seed) if seed in graph.stored and seed.opcode != "dynamic-slice" else []
+    for split in (split for split in splits if split.axis is not None and split.parts < 2**31):
         for least in (seed.shape.bytes // ratio for ratio in NEIGHBOURS):
-            yield (chain := Chain(graph, seed, cut, cut.parts, least))
-            for parts in sorted(chain.coarser - {cut.parts}):
-                yield Chain(graph, seed, cut, parts, least)
-            if seed not in chain.inner and not chain.coarser - {cut.parts}:
+            yield (chain := Chain(graph, seed, split, split.parts, least))
+            for parts in sorted(chain.coarser - {split.parts}):
+                yield Chain(graph, seed, split, parts, least)
+            if seed not in chain.inner and not chain.coarser - {split.parts}:
                 break  # A longer one would meet the same reader that needs all of it.
 
 

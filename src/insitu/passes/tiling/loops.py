@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from insitu.analysis.axes import Cut
+from insitu.analysis.axes import Split
 from insitu.analysis.combiners import identity_of, plain_opcode
 from insitu.analysis.reads import dims_of
 from insitu.analysis.registers import SMALL_ELEMENTS
@@ -31,25 +31,25 @@ def _corner(b: Builder, x: Instruction, axis: int, start: Instruction) -> Values
 
 
 def resized(
-    b: Builder, inst: Instruction, cut: Cut, operands: Values, start: Instruction, size: int
+    b: Builder, inst: Instruction, split: Split, operands: Values, start: Instruction, size: int
 ) -> Instruction:
     """The instruction on parts of its operands. Its own part has this start and size."""
     leaves: list[Shape] = [leaf for _, leaf in inst.shape.leaves()]
-    if cut.axis is not None:
-        leaves = [leaf.with_dims(_changed(leaf.dims, cut.axis, size)) for leaf in leaves]
+    if split.axis is not None:
+        leaves = [leaf.with_dims(_changed(leaf.dims, split.axis, size)) for leaf in leaves]
     shape = tuple_shape(leaves) if inst.shape.is_tuple else leaves[0]
     attrs: dict[str, Any] = dict(inst.attrs)
-    if inst.opcode == "iota" and cut.axis == attrs["iota_dimension"]:
+    if inst.opcode == "iota" and split.axis == attrs["iota_dimension"]:
         places = b.iota(shape.with_dtype(S32), attrs["iota_dimension"])
         return b.convert(b.op("add", places, b.broadcast(start, shape.dims)), shape.dtype)
-    if operands and (axis := cut.operands[0]) is not None:
+    if operands and (axis := split.operands[0]) is not None:
         old, new = dims_of(inst.operands[0])[axis], dims_of(operands[0])[axis]
         if ranges := attrs.get("slice"):
             shorter = ranges[axis]._replace(limit=ranges[axis].limit - old + new)
             attrs["slice"] = (*ranges[:axis], shorter, *ranges[axis + 1 :])
         for key in attrs.keys() & {"slice_sizes", "dynamic_slice_sizes"}:
             attrs[key] = _changed(attrs[key], axis, max(attrs[key][axis] * new // old, 1))
-        if inst.opcode == "convolution" and cut.operands[1] is not None:  # Each has some groups.
+        if inst.opcode == "convolution" and split.operands[1] is not None:  # Each has some groups.
             for key in ("feature_group_count", "batch_group_count"):
                 attrs[key] = max(attrs[key] * new // old, 1)
     return b.op(inst.opcode, *operands, shape=shape, **attrs)
@@ -70,7 +70,7 @@ class TileLoop:
         self.folds = {
             x: plain_opcode(x.called[0]) or "" if x.called else "add"
             for x in self.chain.outputs
-            if self.chain.members[x].axis is None and not self.chain.is_scattered(x)
+            if self.chain.tiled[x].axis is None and not self.chain.is_scattered(x)
         }
         self.listed = {x for x in self.folds if x.shape.bytes * self.count <= tile_bytes}
 
@@ -98,7 +98,7 @@ class TileLoop:
         """Of the array that collects an output: its dimensions, and the axis of the tiles."""
         if x in self.listed:
             return (self.count, *x.shape.dims), 0
-        return x.shape.dims, self.chain.members[x].axis
+        return x.shape.dims, self.chain.tiled[x].axis
 
     def blank(self, b: Builder, x: Instruction) -> Instruction:
         b.origin, (dims, axis) = x.origin, self.layout(x)
@@ -140,10 +140,10 @@ class TileLoop:
             made[x, axis] = (
                 given[x] if axis is None else part_of(b, given[x], axis, *window(x, axis))
             )
-        own = {(x, cut.axis): cut for x, cut in chain.members.items()}
-        for (x, axis), cut in (*chain.remade.items(), *own.items()):
-            b.origin, parts = x.origin, operand_parts(x, cut)
-            if cut is None:
+        own = {(x, split.axis): split for x, split in chain.tiled.items()}
+        for (x, axis), split in (*chain.remade.items(), *own.items()):
+            b.origin, parts = x.origin, operand_parts(x, split)
+            if split is None:
                 made[x, axis] = b.clone(x, [made[part] for part in parts])
                 continue
             if axis is None and chain.is_scattered(x):
@@ -152,10 +152,10 @@ class TileLoop:
                 operands = [made[parts[0]], b.full(x.operands[1].shape, _identity(x))]
             else:
                 operands = [made[part] for part in parts]
-            made[x, axis] = resized(b, x, cut, operands, *window(x, axis))
+            made[x, axis] = resized(b, x, split, operands, *window(x, axis))
 
         def collected(x: Instruction, before: Instruction) -> Instruction:
-            b.origin, axis = x.origin, chain.members[x].axis
+            b.origin, axis = x.origin, chain.tiled[x].axis
             new, start = made[x, axis], window(x, axis)[0]
             if x in self.listed:
                 new, axis, start = b.reshape(new, (1, *x.shape.dims)), 0, number

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from functools import cache, partial, reduce
 
-from insitu.analysis.axes import Cut
+from insitu.analysis.axes import Split
 from insitu.analysis.combiners import plain_opcode
 from insitu.analysis.reads import dims_of
 from insitu.hlo import Builder, Computation, Instruction, Kind, kind_of
@@ -64,21 +64,21 @@ class _Columns:
     def __init__(self, graph: Graph, select: Instruction, axis: int) -> None:
         self.graph, self.select, self.axis = graph, select, axis
         self.count, self.fill = select.shape.dims[axis], _fill_of(select) or 0
-        self.even: dict[Instruction, Cut] = {}  # the same in all those columns, or a fold of such
+        self.even: dict[Instruction, Split] = {}  # the same in all those columns, or a fold of such
         self.masked: set[Instruction] = set()  # the selects among them that have this mask
         self.absorbing: dict[Instruction, int] = {}  # by the operand that absorbs an uneven one
         self.unsigned: set[Instruction] = set()  # The sign of a zero in them is not known.
         self.after: set[Instruction] = set()
         for inst in graph.computation.instructions:
-            if cut := self._as_masked(inst) or self._as_following(inst):
-                self.even[inst] = cut
-            if cut or not self.after.isdisjoint(inst.operands):
+            if split := self._as_masked(inst) or self._as_following(inst):
+                self.even[inst] = split
+            if split or not self.after.isdisjoint(inst.operands):
                 self.after.add(inst)
-        self.narrowed: dict[Part, Cut] = {}  # other work that only the window needs
+        self.narrowed: dict[Part, Split] = {}  # other work that only the window needs
         self.plain: set[Instruction] = set()  # what lies between even ones, and is needed whole
         self.leaves: list[Instruction] = []
-        for inst, cut in self.even.items():
-            for part in operand_parts(inst, cut):
+        for inst, split in self.even.items():
+            for part in operand_parts(inst, split):
                 self._supply(*part)
         bounded = [operand_parts(x, self.even[x])[1 - n] for x, n in self.absorbing.items()]
         for part in bounded:
@@ -93,19 +93,21 @@ class _Columns:
     def axis_of(self, inst: Instruction) -> int | None:
         return self.even[inst].axis if inst in self.even else None
 
-    def _cuts(self, inst: Instruction) -> list[Cut]:
+    def _splits(self, inst: Instruction) -> list[Split]:
         """Those that take one column to one column."""
 
-        def is_in_step(cut: Cut) -> bool:
-            parts = (inst, cut.axis), *operand_parts(inst, cut)
-            return {cut.parts, *(dims_of(x)[n] for x, n in parts if n is not None)} == {self.count}
+        def is_in_step(split: Split) -> bool:
+            parts = (inst, split.axis), *operand_parts(inst, split)
+            return {split.parts, *(dims_of(x)[n] for x, n in parts if n is not None)} == {
+                self.count
+            }
 
-        return [] if inst.shape.is_tuple else list(filter(is_in_step, self.graph.cuts(inst)))
+        return [] if inst.shape.is_tuple else list(filter(is_in_step, self.graph.splits(inst)))
 
-    def _making(self, inst: Instruction, axis: int | None) -> Cut | None:
-        return next((cut for cut in self._cuts(inst) if cut.axis == axis), None)
+    def _making(self, inst: Instruction, axis: int | None) -> Split | None:
+        return next((split for split in self._splits(inst) if split.axis == axis), None)
 
-    def _as_masked(self, inst: Instruction) -> Cut | None:
+    def _as_masked(self, inst: Instruction) -> Split | None:
         if inst.opcode != "select" or inst.operands[0] is not self.select.operands[0]:
             return None
         is_across = any(self.axis_of(x) not in (None, self.axis) for x in inst.operands)
@@ -114,14 +116,14 @@ class _Columns:
         self.masked.add(inst)
         return self._making(inst, self.axis)
 
-    def _as_following(self, inst: Instruction) -> Cut | None:
+    def _as_following(self, inst: Instruction) -> Split | None:
         given = [x for x in inst.operands if self.axis_of(x) is not None]
         is_moved, is_unsigned = kind_of(inst) is Kind.MOVEMENT, not self.unsigned.isdisjoint(given)
         is_free = kind_of(inst) is Kind.ELEMENTWISE and not is_unsigned
         if not given or not (is_moved or is_free or inst.opcode in _SIGN_BLIND):
             return None
-        for cut in self._cuts(inst):
-            parts = operand_parts(inst, cut)
+        for split in self._splits(inst):
+            parts = operand_parts(inst, split)
             if any(x in given and self.axis_of(x) != axis for x, axis in parts):
                 continue
             others = [(x, axis) for x, axis in parts if x not in given and axis is not None]
@@ -133,7 +135,7 @@ class _Columns:
                 return None
             if is_unsigned or (_ABSORBING.get(inst.opcode) == 0 and inst in self.absorbing):
                 self.unsigned.add(inst)
-            return cut
+            return split
         return None
 
     def _can_absorb(self, inst: Instruction, given: Instruction) -> bool:
@@ -147,10 +149,10 @@ class _Columns:
     def _supply(self, inst: Instruction, axis: int | None) -> None:
         if inst in self.even or (inst, axis) in self.narrowed:
             return
-        cut = None if axis is None else self._making(inst, axis)
-        if cut and (kind_of(inst) in REPEATABLE or inst.opcode == "dot"):
-            self.narrowed[inst, axis] = cut
-            for part in operand_parts(inst, cut):
+        split = None if axis is None else self._making(inst, axis)
+        if split and (kind_of(inst) in REPEATABLE or inst.opcode == "dot"):
+            self.narrowed[inst, axis] = split
+            for part in operand_parts(inst, split):
                 self._supply(*part)
         elif inst in self.after and inst not in self.plain:
             self.plain.add(inst)
@@ -162,11 +164,11 @@ class _Columns:
     def bounding_parts(self, x: Instruction, axis: int | None) -> list[Part]:
         """The operands, if their magnitudes bound its own. A divisor is read as it is stored."""
         is_moved = kind_of(x) is Kind.MOVEMENT and len(x.operands) == 1
-        if not (cut := self.narrowed.get((x, axis))):
+        if not (split := self.narrowed.get((x, axis))):
             return []
         if x.opcode == "divide" and x.operands[1].opcode == "broadcast":
-            return [operand_parts(x, cut)[0], (x.operands[1].operands[0], None)]
-        return operand_parts(x, cut) if is_moved or x.opcode in _BOUNDS else []
+            return [operand_parts(x, split)[0], (x.operands[1].operands[0], None)]
+        return operand_parts(x, split) if is_moved or x.opcode in _BOUNDS else []
 
     def pays(self) -> bool:
         """It spares a product, computes none twice, and keeps nothing of the tile's size."""
@@ -242,12 +244,12 @@ class _Window:
     def run(self) -> list[Instruction]:
         """Whether the results are right, and then those."""
         columns, b = self.columns, self.b
-        for inst, cut in columns.even.items():
-            operands = [self.live(*part) for part in operand_parts(inst, cut)]
+        for inst, split in columns.even.items():
+            operands = [self.live(*part) for part in operand_parts(inst, split)]
             b.origin = inst.origin
-            self.made[inst, cut.axis] = resized(b, inst, cut, operands, self.start, self.width)
+            self.made[inst, split.axis] = resized(b, inst, split, operands, self.start, self.width)
             if self.width < columns.count:
-                self.add_rest(inst, cut)
+                self.add_rest(inst, split)
         is_right = reduce(partial(b.op, "and"), self.tests, b.full(array_shape(PRED), True))
         return [is_right, *map(self.whole, columns.results)]
 
@@ -255,10 +257,10 @@ class _Window:
         if axis is None:
             return self.whole(x)
         if (x, axis) not in self.made:
-            if cut := self.columns.narrowed.get((x, axis)):
-                operands = [self.live(*part) for part in operand_parts(x, cut)]
+            if split := self.columns.narrowed.get((x, axis)):
+                operands = [self.live(*part) for part in operand_parts(x, split)]
                 self.b.origin = x.origin
-                self.made[x, axis] = resized(self.b, x, cut, operands, self.start, self.width)
+                self.made[x, axis] = resized(self.b, x, split, operands, self.start, self.width)
             else:
                 self.made[x, axis] = part_of(self.b, self.whole(x), axis, self.start, self.width)
         return self.made[x, axis]
@@ -277,7 +279,7 @@ class _Window:
         rest = b.broadcast(rest, x.shape.dims, others)
         return b.op("dynamic-update-slice", rest, self.made[x, axis], *corner)
 
-    def add_rest(self, inst: Instruction, cut: Cut) -> None:
+    def add_rest(self, inst: Instruction, split: Split) -> None:
         columns, b = self.columns, self.b
 
         def rest_of(x: Instruction, axis: int | None) -> Instruction:
@@ -285,21 +287,21 @@ class _Window:
                 return self.whole(x) if axis is None else self.rests[x]
             return b.slice_axis(self.live(x, axis), axis, 0, 1)
 
-        parts, live = operand_parts(inst, cut), self.made[inst, cut.axis]
+        parts, live = operand_parts(inst, split), self.made[inst, split.axis]
         if inst in columns.masked:
             self.rests[inst] = rest_of(*parts[columns.fill])
         elif (number := columns.absorbing.get(inst)) is not None:
             self.require(self.rests[inst.operands[number]], _ABSORBING[inst.opcode])
-            bound = self.magnitude(inst.operands[1 - number], cut.operands[1 - number])
+            bound = self.magnitude(inst.operands[1 - number], split.operands[1 - number])
             self.tests.append(b.op("is-finite", b.op("add", bound, bound)))  # Room for rounding.
-            if cut.axis is not None:
-                column = b.slice_axis(live, cut.axis, 0, 1)
+            if split.axis is not None:
+                column = b.slice_axis(live, split.axis, 0, 1)
                 self.rests[inst] = b.full(column.shape, _ABSORBING[inst.opcode])
-        elif cut.axis is None and plain_opcode(inst.called[0]) == "add":
+        elif split.axis is None and plain_opcode(inst.called[0]) == "add":
             self.require(self.rests[inst.operands[0]], 0)
         else:
-            rest = resized(b, inst, cut, [rest_of(*part) for part in parts], self.start, 1)
-            if cut.axis is None:
+            rest = resized(b, inst, split, [rest_of(*part) for part in parts], self.start, 1)
+            if split.axis is None:
                 self.made[inst, None] = b.op(plain_opcode(inst.called[0]) or "", live, rest)
             else:
                 self.rests[inst] = rest

@@ -8,16 +8,15 @@ from collections.abc import Collection
 from itertools import accumulate
 from typing import NamedTuple
 
+from insitu.analysis.cost import LANES, SPILL_CYCLES, cycles_of
 from insitu.analysis.reads import dims_of
 from insitu.analysis.registers import is_small
-from insitu.hlo import OPS, Instruction, Kind, kind_of
-from insitu.hlo.indexing import dot_sides
+from insitu.hlo import Instruction, Kind, kind_of
 from insitu.passes.patterns import without_reshapes
 from insitu.passes.tiling.chains import Chain, Graph, bytes_of
 
-# In cycles, roughly.
-ELEMENT, PRODUCT_TERM = 1 / 16, 1 / 32  # of an addition, and of a term of a product
-READ_AGAIN = 1 / 4  # an element of an operand that every tile takes whole
+# In cycles.
+READ_AGAIN = SPILL_CYCLES / LANES  # an element of an operand that every tile takes whole
 RUN, KERNEL = 20, 200  # to start on a run of neighbouring elements, and on a kernel
 
 MAX_OVERHEAD = 1 / 25  # of a tile's own work
@@ -25,7 +24,6 @@ MAX_KEPT = 0.75  # of the memory that the chain needs untiled
 TILES_AT_ONCE = 3  # that are charged for. The choice must not depend on the number of threads.
 FINAL_TILES = 8
 MAX_TOTALS = 64  # that meet one by one. A tile that is still too large is tiled again.
-LANES = 16
 
 
 class Tiling(NamedTuple):
@@ -42,12 +40,12 @@ class Tiling(NamedTuple):
 
 def choose_tiling(chain: Chain, tile_bytes: int, free: Collection[Instruction]) -> Tiling | None:
     """None unless it pays. The `free` values have memory of their own in any case."""
-    graph, members, parts, inner = chain.graph, chain.members, chain.parts, chain.inner
+    graph, tiled, parts, inner = chain.graph, chain.tiled, chain.parts, chain.inner
     if chain.seed not in inner or any(x.shape.is_tuple for x in chain.outputs):
         return None
     passing, overhead = peak_bytes(graph, inner), _overhead(chain)
-    least = parts * overhead / (MAX_OVERHEAD * sum(map(_work, members)))
-    if any(cut.axis is None for cut in members.values()):
+    least = parts * overhead / (MAX_OVERHEAD * cycles_of(*tiled))
+    if any(split.axis is None for split in tiled.values()):
         least = max(least, parts / MAX_TOTALS)
     least = max(math.ceil(least), parts * tile_bytes // passing, 1)
     lengths = range(least, min(2 * least, parts // 2 + 1))
@@ -84,7 +82,7 @@ def _reused(chain: Chain, held: list[Instruction]) -> dict[Instruction, Instruct
     spare = [part for part in chain.inputs if part[0] in held and uses[part[0]] == 1]
     reused = {}
     for x in (x for x in chain.outputs if x in held and not is_small(x.shape)):
-        axis = chain.members[x].axis
+        axis = chain.tiled[x].axis
         for part in spare if axis is not None else ():
             if (part[0].shape, part[1]) == (x.shape, axis):
                 reused[x] = part[0]
@@ -116,28 +114,15 @@ def peak_bytes(graph: Graph, arrays: list[Instruction]) -> int:
     return max([1, *accumulate(changes[time] for time in sorted(changes))])
 
 
-def _work(inst: Instruction) -> float:
-    size, sizes = math.prod(dims_of(inst)), [math.prod(dims_of(x)) for x in inst.operands]
-    if inst.opcode == "dot":
-        depth = math.prod(dims_of(inst.operands[0])[n] for n in dot_sides(inst)[0].contracting)
-        return max(size * depth * PRODUCT_TERM, max(sizes) * ELEMENT)
-    if inst.opcode == "convolution":
-        features: int = inst.shape.dims[inst.attrs["dim_labels"].out[1]]
-        return size * sizes[1] / features * PRODUCT_TERM
-    if kind_of(inst) in (Kind.REDUCTION, Kind.UPDATE, Kind.WHOLE):
-        size = max(sizes)
-    return size * OPS[inst.opcode].cost * ELEMENT
-
-
 def _overhead(chain: Chain) -> float:
     """What each tile costs, however small it is."""
-    stored = [(x, cut.axis) for x, cut in chain.members.items() if x in chain.graph.stored]
+    stored = [(x, split.axis) for x, split in chain.tiled.items() if x in chain.graph.stored]
     cycles: float = KERNEL * len(stored)
     looked_up = {x.operands[0] for x, _ in chain.remade if kind_of(x) is Kind.LOOKUP}
-    looked_up |= {x.operands[0] for x in chain.members if kind_of(x) is Kind.LOOKUP}
+    looked_up |= {x.operands[0] for x in chain.tiled if kind_of(x) is Kind.LOOKUP}
     for x, axis in (*stored, *chain.inputs):
         if axis is not None:
             cycles += RUN * math.prod(dims_of(x)[:axis])
-        elif x not in looked_up and not (x in chain.members and chain.is_scattered(x)):
+        elif x not in looked_up and not (x in chain.tiled and chain.is_scattered(x)):
             cycles += READ_AGAIN * x.shape.size
     return cycles
