@@ -25,6 +25,38 @@ def inner_loop(x, i, u):
     return lax.fori_loop(0, 20, lambda k, x: x.at[i + k].add(u), x)
 
 
+def open_loop(x, i, u):
+    return lax.fori_loop(0, i & 7, lambda k, x: x.at[i + k].add(u), x)
+
+
+def branch(x, i, u):
+    return lax.cond(u[0] > 0, lambda x: x.at[i].add(u), lambda x: x, x)
+
+
+def padded(step):
+    return lambda x, i, u: step(jnp.pad(x, ((1, 1), (0, 0))), i, u)[1:-1]
+
+
+def rolled(step):
+    return lambda x, i, u: jnp.roll(step(jnp.roll(x, 5, 0), i, u), -5, 0)
+
+
+def guarded_updates(x, i, u):
+    for k in range(60):
+        x = jnp.where(u[k % WIDTH] > 0, x.at[i + k].add(u), x)
+    return x
+
+
+def read_old_afterwards(x, i, u):
+    new = inner_loop(x, i, u)
+    return new.at[i].set(x[new[i].argmax() + i])
+
+
+def scaled_in_a_loop(x, i, u):
+    """An infinite factor would spoil every row, so the loop has a fallback."""
+    return lax.fori_loop(0, 20, lambda k, x: x + u[0] * zeros(x).at[i + k].set(u), x)
+
+
 def any_of(count):
     return masked(lambda n, i: sum(n == i + 7 * k for k in range(count)) > 0)
 
@@ -106,6 +138,24 @@ SPARSE = {
     ),
     "view: around a loop": lambda x, i, u: inner_loop(x[::-1], i, u)[::-1],
     "view: quarters": lambda x, i, u: jnp.concatenate([p.at[i].add(u) for p in jnp.split(x, 4)]),
+    "view: padded around a loop": padded(inner_loop),
+    "view: padded around a branch": padded(branch),
+    "view: rolled around a loop": rolled(inner_loop),
+    "view: rolled around a branch": rolled(branch),
+    "view: as integers around a loop": ints(lambda k, i, u: inner_loop(k, i, 1)),
+    "view: around a loop of unknown length": lambda x, i, u: open_loop(x[::-1], i, u)[::-1],
+    "view: around a fallback": rolled(scaled_in_a_loop),
+    "guard: a loop of unknown length": lambda x, i, u: jnp.where(u[0] > 0, open_loop(x, i, u), x),
+    "guard: 60 in turn": guarded_updates,
+    "mask: a float counter": masked(lambda n, i: n.astype(jnp.float32) == i),
+    "mask: a sign": masked(lambda n, i: jnp.sign(n - i) == 0),
+    "term: a loop on zeros": lambda x, i, u: x + inner_loop(zeros(x), i, u),
+    "queue: by a gather": lambda x, i, u: x[(n(x)[:, 0] + 1) % len(x)].at[-1].set(u),
+    "read: 40 of a map": lambda x, i, u: x.at[i].set(sum(jnp.tanh(x)[i + k] for k in range(40))),
+    "read: the old array after a loop": read_old_afterwards,
+    "read: the old array inside a loop": lambda x, i, u: lax.fori_loop(
+        0, 20, lambda k, y: y.at[i + k].set(x[i + k - 1] / 2 + u), x
+    ),
     "read: of a product": lambda x, i, u: x.at[i].set((x @ jnp.outer(u, u))[i + 1] / 99),
 }
 

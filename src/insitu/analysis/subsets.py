@@ -135,10 +135,8 @@ def _eliminated(
             return None
         unknowns.remove(x)
         value = {x: start + variable(("box", x.args[0]), 0, count - 1)}
-        facts, index = (
-            [substituted(f, value) for f in facts],
-            tuple(substituted(a, value) for a in index),
-        )
+        facts = [substituted(f, value) for f in facts]
+        index = tuple(substituted(a, value) for a in index)
         if any(f.high < 0 for f in facts):
             return None
     return index

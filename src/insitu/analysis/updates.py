@@ -81,11 +81,8 @@ def versions(
     version: Instruction | None = x
     while version:
         yield version
-        version = (
-            previous_version(version, usually)
-            if through_control or not control_of(version)
-            else None
-        )
+        is_last = not through_control and control_of(version)
+        version = None if is_last else previous_version(version, usually)
 
 
 def first_version(x: Instruction) -> Instruction:
@@ -119,10 +116,8 @@ def elements_written(*steps: Instruction) -> float:
     total = 0.0
     for step in steps:
         if control := control_of(step):
-            runs, chains = (
-                trip_count(control) if control.opcode == "loop" else 1,
-                versions_inside(step),
-            )
+            runs = trip_count(control) if control.opcode == "loop" else 1
+            chains = versions_inside(step)
             if runs is None or any(chain[-1].opcode != "parameter" for chain in chains):
                 return math.inf
             total += max(runs, 1) * max(elements_written(*chain) for chain in chains)

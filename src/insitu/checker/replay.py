@@ -218,10 +218,8 @@ class _Replay:
     def case(self, inst: Instruction, branches: Sequence[Step]) -> None:
         """A result is wherever every branch leaves it."""
         memory, paths = self.memory, []
-        mark, given = (
-            len(memory.facts.journal),
-            [self.value(operand) for operand in inst.operands[1:]],
-        )
+        mark = len(memory.facts.journal)
+        given = [self.value(operand) for operand in inst.operands[1:]]
         found: list[list[set[Place]]] = [[] for _ in inst.shape.elements]
         for computation, run in zip(inst.called, branches, strict=True):
             self.passed.update(zip(computation.parameters, given, strict=True))

@@ -74,31 +74,19 @@ def _form(read: Read, own: Dims, dims: Dims, merges: bool) -> _Form:
     index, at, sizes = a.any_index(own), list[Expr](), list[int]()
     spans = {x: _Span(axis, axis + 1) for axis, x in enumerate(index) if x.variables}
     before = dict(zip([*spans][1:], spans, strict=False))
-    merges &= not any(
-        x.args[0].at for y in read.at for x in y.variables if x not in spans and x not in read.over
-    )
-    head = last = None
+    loaded = (x for y in read.at for x in y.variables if x not in spans)
+    merges = merges and not read.over and not any(x.args[0].at for x in loaded)
+    head = last = None  # the first and the last of the axes that are being merged
     for x, size in zip(read.at, dims, strict=True):
-        if merges and size == 1 and x.number is not None:
-            continue
-        if (
-            merges
-            and head
-            and before.get(x) == last
-            and x.count == size
-            and x not in read.when.variables
-        ):
+        is_whole = x.count == size and x not in read.when.variables
+        if head and is_whole and before.get(x) == last:
             spans[head] = _Span(spans[head].first, spans[x].stop, spans[head].inner * size)
             sizes[-1], last = sizes[-1] * size, x
-            continue
-        moving = [y for y in x.variables if y in spans]
-        head = last = (
-            moving[0]
-            if len(moving) == 1 and x.terms.get(moving[0]) == 1 and not read.over
-            else None
-        )
-        at.append(x)
-        sizes.append(size)
+        elif not merges or size > 1 or x.number is None:
+            moving = [y for y in x.variables if y in spans and merges]
+            head = last = moving[0] if [x.terms.get(y) for y in moving] == [1] else None
+            at.append(x)
+            sizes.append(size)
     return _Form(spans, at, tuple(sizes), _ranges(read.when))
 
 
@@ -123,10 +111,8 @@ class Access:
     ) -> None:
         self.e, self.inst, self.index, self.array = e, inst, index, inst.operands[read.operand]
         self.form = _form(read, index.dims, self.array.shape.dims, not index.has_axes)
-        self.known, self.is_possible = (
-            dict(zip(read.over, over, strict=True)),
-            read.when.number != 0,
-        )
+        self.known = dict(zip(read.over, over, strict=True))
+        self.is_possible = read.when.number != 0
 
     def place(self) -> Index:
         """Under a test, a single number is kept inside, so that a load there needs none."""
@@ -163,10 +149,8 @@ class Access:
         for atom in [atom for atom in x.terms if atom.build is a.quotient]:
             # Beside a quotient, the dividend is a multiple of it and a remainder, which is small.
             (whole, divisor), (lead, k) = atom.args, next(iter(atom.args[0].terms.items()))
-            times, (quotient, rest) = (
-                x.terms.get(lead, 0) // k,
-                self._value(whole).divide(self.e.f, divisor),
-            )
+            times = x.terms.get(lead, 0) // k
+            quotient, rest = self._value(whole).divide(self.e.f, divisor)
             total += rest * times + quotient * (x.terms.get(atom, 0) + times * divisor)
             x -= whole * times + atom * x.terms.get(atom, 0)
         for atom, k in x.terms.items():

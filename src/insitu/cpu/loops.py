@@ -201,10 +201,8 @@ def _chains_in_flight(site: Site, size: int) -> int:
         if inst.opcode in ("pad", "concatenate"):
             return 1
         cost = cycles_per_vector([inst])
-        depths[inst], work = (
-            max(map(depths.__getitem__, inst.operands), default=0) + cost,
-            work + cost,
-        )
+        depths[inst] = max(map(depths.__getitem__, inst.operands), default=0) + cost
+        work += cost
     is_hot = site.f.unit.tuned_loop is not None or size / LANES * work >= MIN_HOT_CYCLES
     is_chain = depths[body.root] >= max(MIN_CHAIN, work / MAX_CHAINS_OF_ITS_OWN)
     return site.f.target.vector_registers // 8 if is_hot and is_chain else 1

@@ -70,10 +70,8 @@ class Instance:
         if not all(each.is_patchable for each in nodes):
             return False
         for each in nodes:
-            update, parameters = (
-                f"cuGraphExec{each.kind}NodeSetParams",
-                each.parameters(allocations),
-            )
+            update = f"cuGraphExec{each.kind}NodeSetParams"
+            parameters = each.parameters(allocations)
             try:
                 self._device.call(update, self.executable, each.node, *parameters)
             except Error:

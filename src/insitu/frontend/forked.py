@@ -123,10 +123,8 @@ def _as_jax(result: Array, aval: Any, committed: bool) -> Any:
     if aval.dtype == jax.dtypes.float0:
         return np.zeros(aval.shape, aval.dtype)
     device = jax.local_devices(backend="cpu")[0]
-    sharding, physical = (
-        jax.sharding.SingleDeviceSharding(device),
-        jax_internals.physical_aval(aval),
-    )
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    physical = jax_internals.physical_aval(aval)
     array = jax_internals.put_on_devices(
         physical, sharding, [_aligned(result)], [device], committed
     )

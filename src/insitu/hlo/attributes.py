@@ -62,9 +62,7 @@ class Notes(TypedDict, total=False):
     in_order: bool  # a scatter that stands for writes which the program orders
     consumed_operands: Dims  # that a case's branches may overwrite
     made_for: Literal["choice", "fallback"]  # a side of a select, or a second one for rare inputs
-    independent_steps: (
-        bool  # of a loop: each writes its own part of every result, and reads no other
-    )
+    independent_steps: bool  # of a loop: each writes its own part of every result, reads no other
     in_registers: bool  # a callout on small arrays
     declared_shapes: tuple[tuple[Shape, ...], tuple[Shape, ...]]  # of a callout, as it was written
     wanted_ranks: tuple[int, int]  # the part of a sorted row that is read
@@ -72,7 +70,23 @@ class Notes(TypedDict, total=False):
     library_call: object  # on a GPU
 
 
-class Attributes(Notes, total=False):
+class Callees(TypedDict, total=False):
+    to_apply: Computation
+    calls: Computation
+    condition: Computation
+    body: Computation
+    select: Computation
+    scatter: Computation
+    true_computation: Computation
+    false_computation: Computation
+    branch_computations: tuple[Computation, ...]
+    called_computations: tuple[Computation, ...]
+
+
+CALLING = frozenset(Callees.__annotations__)
+
+
+class Attributes(Notes, Callees, total=False):
     """Under their names in HLO text. The opcode table says which an opcode must have.
 
     The type also settles how one is parsed and printed. Any that is not listed stays as its text.
@@ -143,16 +157,6 @@ class Attributes(Notes, total=False):
     delta: int
 
     # Calls
-    to_apply: Computation
-    calls: Computation
-    condition: Computation
-    body: Computation
-    select: Computation
-    scatter: Computation
-    true_computation: Computation
-    false_computation: Computation
-    branch_computations: tuple[Computation, ...]
-    called_computations: tuple[Computation, ...]
     kind: FusionKind
     custom_call_target: str
     custom_call_has_side_effect: bool

@@ -139,10 +139,8 @@ def gather(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
 def scatter(inst: Instruction, index: Index, integers: Integers) -> list[Read]:
     """Of one array. Each read of the updates is combined with the element so far."""
     w, dims, given = windows_of(inst), inst.shape.dims, inst.operands[2].shape.dims
-    box, sizes = (
-        list(any_index(tuple(given[a] for a in w.batch_axes), name_of(inst))),
-        w.sizes(given),
-    )
+    box = list(any_index(tuple(given[a] for a in w.batch_axes), name_of(inst)))
+    sizes = w.sizes(given)
     for axis, along in zip(w.operand_batching, w.indices_batching, strict=True):
         box[w.indices_axes.index(along)] = index[axis]
     tests, own = [], {x for x in box if x not in index and x.variables}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from insitu.errors import Error
-from insitu.hlo.attributes import Attributes
+from insitu.hlo.attributes import CALLING, Attributes
 from insitu.hlo.shape import Array, Shape, ShapeIndex
 
 QUOTED_COLUMNS = 160
@@ -80,7 +80,7 @@ class Instruction:
     @property
     def called(self) -> Sequence[Computation]:
         """The computations that this instruction runs."""
-        if not self.attrs:
+        if CALLING.isdisjoint(self.attrs):
             return ()
         found: list[Computation] = []
         for value in self.attrs.values():
@@ -158,6 +158,11 @@ def with_callees(attrs: Attributes, change: Callable[[Computation], Computation]
         return change(value) if type(value) is Computation else value
 
     return cast(Attributes, {key: changed(value) for key, value in attrs.items()})
+
+
+def instructions_under(*computations: Computation) -> Iterator[Instruction]:
+    """Their own, and those of all that they call."""
+    return (x for top in computations for each in callees_first(top) for x in each.instructions)
 
 
 def callees_first(top: Computation) -> list[Computation]:

@@ -105,10 +105,8 @@ class _Planner:
                 self.visit_case(inst)
 
     def visit_case(self, case: Instruction) -> None:
-        consumed, paired = (
-            clobbered_operands(case),
-            case.attrs.get("output_to_operand_aliasing", ()),
-        )
+        consumed = clobbered_operands(case)
+        paired = case.attrs.get("output_to_operand_aliasing", ())
         results: dict[int, int] = {}
         for branch in case.called:
             given = [case.operands[0], *branch.parameters]
@@ -198,10 +196,8 @@ class _Scheduler:
         for result, parameter in replaced.items():
             if is_small(parameter.shape):
                 continue
-            maker, old = (
-                first_definition(self.computation.root.operands[result]),
-                self.value(parameter),
-            )
+            maker = first_definition(self.computation.root.operands[result])
+            old = self.value(parameter)
             if maker.opcode == "fusion" and old not in self.clobbers_on:
                 reads = [n for n, x in large_operands(maker) if self.value(x) is old]
                 if all(can_share_buffer(maker, n) for n in reads):

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import reduce
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 from insitu.hlo import DType, Instruction
 from insitu.hlo import algebra as a
 from insitu.hlo.algebra import Expr, Index
 from insitu.hlo.attributes import Direction
-from insitu.hlo.shape import PRED, S32, S64, U64, array_shape
+from insitu.hlo.shape import PRED, S32, S64, U64, Dims, array_shape
 from insitu.passes.editor import Editor
 
 MAX_SPELLED_SIZE = 6
 
 
+@dataclass(eq=False)
 class Expressions(ABC):
     """Gives arrays with an axis for each variable."""
 
-    def __init__(self, b: Editor, variables: Index) -> None:
-        self.b, self.variables, self.dims = b, variables, tuple(x.count for x in variables)
+    b: Editor
+    variables: Index
+
+    @cached_property
+    def dims(self) -> Dims:
+        return tuple(x.count for x in self.variables)
 
     @abstractmethod
     def at(self, x: Instruction, index: Index) -> Instruction:
@@ -30,9 +36,8 @@ class Expressions(ABC):
         b, shape = self.b, array_shape(dtype, self.dims)
         if x.build is a.linear:
             terms = [self._scaled(atom, k, dtype) for atom, k in x.terms.items()]
-            terms += [b.full(shape, a.wrapped(a.number(x.offset), dtype).number)] * bool(
-                x.offset or not terms
-            )
+            if x.offset or not terms:
+                terms.append(b.full(shape, a.wrapped(a.number(x.offset), dtype).number))
             return reduce(lambda p, q: b.map("add", p, q), terms)
         value = self._atom(x, type_for(x))
         return value if value.shape.dtype is dtype else b.map("convert", value, shape=shape)
@@ -60,9 +65,8 @@ class Expressions(ABC):
         if x.build is a.maximum:
             return b.map("maximum", *(self.integer(each, type_for(*args)) for each in args))
         if x.build is a.select:
-            return b.map(
-                "select", self.test(args[0]), *(self.integer(side, dtype) for side in args[1:])
-            )
+            sides = (self.integer(side, dtype) for side in args[1:])
+            return b.map("select", self.test(args[0]), *sides)
         if x.build is not a.quotient:
             return self.test(x)
         return self._quotient(*args)

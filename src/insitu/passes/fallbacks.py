@@ -9,7 +9,7 @@ from insitu.analysis.loops import result_bodies, trip_count, usual_bodies
 from insitu.analysis.registers import is_large, is_small
 from insitu.analysis.summaries import has_index_rule
 from insitu.hlo import Instruction
-from insitu.hlo.ir import callees_first, reachable
+from insitu.hlo.ir import instructions_under, reachable
 from insitu.hlo.ops import WITH_BODIES, has_effect
 from insitu.hlo.shape import PRED, array_shape
 from insitu.passes.control import add_result, add_state, choose
@@ -22,8 +22,7 @@ def _is_fallback(inst: Instruction) -> bool:
 
 def can_test_first(control: Instruction) -> bool:
     """Whether it has a fallback, and could do no harm by going on after missing one."""
-    inside = (x for c in control.called for each in callees_first(c) for x in each.instructions)
-    steps = [control, *inside]
+    steps = [control, *instructions_under(*control.called)]
     is_counted = all(trip_count(x) for x in steps if x.opcode == "loop")
     return any(map(_is_fallback, steps)) and is_counted and not has_effect(control)
 

@@ -9,7 +9,7 @@ from insitu.analysis.ranges import Ranges
 from insitu.analysis.registers import is_large
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.algebra import Bounds
-from insitu.hlo.ir import callees_first
+from insitu.hlo.ir import instructions_under
 from insitu.hlo.ops import WITH_BODIES
 from insitu.passes.editor import Editor
 
@@ -27,7 +27,7 @@ def run_stages(
     pending, changed = [Editor(module.entry, owned=donated)], False
     while pending:
         b = pending.pop()
-        inside = (x for each in callees_first(b.computation) for x in each.instructions)
+        inside = instructions_under(b.computation)
         state = () if settled is None else (*b.owned, None, *((x, *x.operands) for x in inside))
         for stage in stages if state not in (settled or ()) else ():
             with b:

@@ -96,12 +96,10 @@ def graph_drawing(steps: list[Step], anchor: str) -> Element:
 
 def _arrow(start: tuple[int, int], end: tuple[int, int], rows: int) -> Element:
     """One that skips rows runs down the gap beside its source, so that no box hides it."""
-    x0, y0, x1, y1 = (
-        start[0] + BOX_WIDTH // 2,
-        start[1] + BOX_HEIGHT,
-        end[0] + BOX_WIDTH // 2,
-        end[1],
-    )
+    x0 = start[0] + BOX_WIDTH // 2
+    y0 = start[1] + BOX_HEIGHT
+    x1 = end[0] + BOX_WIDTH // 2
+    y1 = end[1]
     gap = start[0] + BOX_WIDTH + GAP_X // 2
     detour = f"L{gap} {y0 + GAP_Y // 2} V{y1 - GAP_Y * 3 // 4}" if rows > 1 else ""
     path = f"M{x0} {y0} v3 {detour} L{x1} {y1 - 7} v6 m-4 -5 l4 5 l4 -5"

@@ -162,10 +162,8 @@ class _Transforms:
             )
             return b.concatenate([b.slice_axis(part, last, 0, 1), tail], last)
 
-        (re, im), (er, mi) = (
-            (b.slice_axis(z, last, 0, half + 1) for z in spectrum),
-            map(mirrored, spectrum),
-        )
+        re, im = (b.slice_axis(z, last, 0, half + 1) for z in spectrum)
+        er, mi = map(mirrored, spectrum)
         firsts = b.op("add", re, er), b.op("subtract", im, mi)
         seconds = b.op("add", im, mi), b.op("subtract", er, re)
         return [

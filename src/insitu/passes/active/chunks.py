@@ -46,10 +46,8 @@ def in_chunks(
         given = zip(arrays, axes, parts, strict=False)
         return [b.op("add", at, b.index(size)), *(_put(b, x, n, chosen, y) for x, n, y in given)]
 
-    state, invariants = (
-        [b.index(0), *arrays[:changed]],
-        [*arrays[changed:], *_listed(b, mask, size)],
-    )
+    state = [b.index(0), *arrays[:changed]]
+    invariants = [*arrays[changed:], *_listed(b, mask, size)]
     return b.loop(state, invariants, lambda b, xs: b.compare("LT", xs[0], xs[-1]), step)[1:]
 
 

@@ -60,10 +60,8 @@ def tile_by_tile(b: Rewriter, inst: Instruction) -> Instruction | None:
         is_done = each_end < (first + 1).spread(ends.shape.dims)
         group = b.reduce("add", is_done.convert(S64).inst, [0], 0)
         end = b.reduce("minimum", is_done.select(rows, each_end).inst, [0], rows)
-        start, stop = (
-            first.apply("minimum", rows - height),
-            (first + height).apply("minimum", Term(b, end)),
-        )
+        start = first.apply("minimum", rows - height)
+        stop = (first + height).apply("minimum", Term(b, end))
 
         def in_group(x: Instruction, along: int, otherwise: Term | int) -> Instruction:
             dims = x.shape.dims
@@ -74,10 +72,8 @@ def tile_by_tile(b: Rewriter, inst: Instruction) -> Instruction | None:
         tile = _part(b, lhs, axis, start.inst, height)
         if is_stacked:
             other = right.contracting[left.contracting.index(axis)]
-            x, y = (
-                in_group(tile, axis, 0),
-                in_group(_part(b, rhs, other, start.inst, height), other, 0),
-            )
+            x = in_group(tile, axis, 0)
+            y = in_group(_part(b, rhs, other, start.inst, height), other, 0)
             old = _part(b, result, 0, group, 1)
             product = _dot(b, inst, x, y, left.contracting, right.contracting)
             new, place = b.op("add", old, b.reshape(product, old.shape.dims)), (0, group)

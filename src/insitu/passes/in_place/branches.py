@@ -36,10 +36,8 @@ def _may_keep(b: Editor, select: Instruction) -> bool:
     """Whether it chooses between a carried array and another that takes no computing."""
     if select.shape.size < MIN_ELEMENTS or not is_large(select.shape):
         return False
-    others = [x for x in select.operands[1:] if first_version(x) not in b.owned]
-    return len(others) < 2 and all(
-        x.opcode in ("broadcast", "parameter", "constant") for x in others
-    )
+    others = [x.opcode for x in select.operands[1:] if first_version(x) not in b.owned]
+    return others in ([], ["broadcast"], ["parameter"], ["constant"])
 
 
 def _branch(b: Editor, large: list[Instruction], others: list[Instruction]) -> None:
@@ -53,10 +51,8 @@ def _branch(b: Editor, large: list[Instruction], others: list[Instruction]) -> N
     moved, b.origin = _only_for(b, group, 1) | _only_for(b, group, 2), group[0].origin
     first, second = ([_chosen(b, x, side, group, moved) for x in group] for side in (1, 2))
     if moved >= controls and not {*first, *second} <= {*group}:
-        test, masks = (
-            compact(group[0].operands[0])[0],
-            (x.operands[0] for x in group if x.shape.rank),
-        )
+        masks = (x.operands[0] for x in group if x.shape.rank)
+        test = compact(group[0].operands[0])[0]
         results = choose(b, test, (first, second), {*moved, *masks, *group})
         for select, result in zip(group, results, strict=True):
             b.replace(select, result)
@@ -82,11 +78,7 @@ def _only_for(b: Editor, group: Collection[Instruction], side: int) -> set[Instr
 
 
 def _chosen(
-    b: Editor,
-    select: Instruction,
-    side: int,
-    group: Collection[Instruction],
-    moved: Collection[Instruction],
+    b: Editor, select: Instruction, side: int, group: list[Instruction], moved: set[Instruction]
 ) -> Instruction:
     """What a branch returns. An array that it cannot take over is still selected into place."""
     x = select.operands[side]

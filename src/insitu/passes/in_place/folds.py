@@ -17,46 +17,43 @@ from insitu.passes.editor import Editor
 from insitu.passes.in_place.patches import Differences, dying
 from insitu.passes.in_place.places import Place
 from insitu.passes.in_place.reading import Reader, read_at
+from insitu.passes.patterns import splat_value
 
 MIN_REDUCED = 16  # elements for each one that matters, below which vectors are as fast
 
 
 def shrink_reductions(b: Editor) -> None:
-    sparse = set[Instruction]()  # Only a mask, an update or padding can start one.
+    sparse = set[Instruction]()
     for inst in b.live():
-        is_made_of_one = not sparse.isdisjoint(inst.operands) and has_index_rule(inst)
-        if is_made_of_one and kind_of(inst) is Kind.REDUCTION:
+        if kind_of(inst) is not Kind.REDUCTION:
+            sparse.update([inst] if is_large(inst.shape) and _may_be_sparse(inst, sparse) else [])
+        elif has_index_rule(inst) and (terms := [x for x in inst.operands if x in sparse]):
             fold, index = inst, any_index(inst.shape.dims)
-            if inst.opcode == "dot" and any(
-                value_of(b.summaries.of(x).base) == 0 for x in inst.operands
-            ):
+            if inst.opcode == "dot" and any(value_of(b.summaries.of(x).base) == 0 for x in terms):
                 fold = Reader(b, index).fold(inst, b.summaries.reads(inst, index))
             if fold.opcode == "reduce" and (new := _shrunk(b, fold, inst)):
                 b.replace(inst, new)
-        elif (
-            is_made_of_one
-            or inst.opcode in ("iota", "constant", "pad", "concatenate")
-            or is_update(inst)
-        ):
-            sparse.update([inst] * is_large(inst.shape))
+
+
+def _may_be_sparse(x: Instruction, sparse: set[Instruction]) -> bool:
+    """A quick guess that spares most summaries. Floats are hidden only by a select."""
+    if not x.operands or is_update(x):
+        is_counter = x.opcode == "iota" or (x.opcode == "constant" and x.shape.dtype.is_integer)
+        return is_counter or any(splat_value(y) is not None or y in sparse for y in x.operands[:1])
+    given = [y for y in x.operands if is_large(y.shape) and y.opcode != "broadcast"]
+    if kind_of(x) is Kind.ELEMENTWISE and x.shape.dtype.is_float and x.opcode != "select":
+        return sparse.issuperset(given) and not sparse.isdisjoint(x.operands)
+    is_seed = x.opcode in ("pad", "concatenate") and sparse.issuperset(given)
+    return has_index_rule(x) and (is_seed or not sparse.isdisjoint(x.operands))
 
 
 def _shrunk(b: Editor, fold: Instruction, old: Instruction) -> Instruction | None:
-    (x, total), opcode, neutral = (
-        fold.operands,
-        plain_opcode(fold.called[0]),
-        identity_of(fold.called[0]),
-    )
-    usual, is_idempotent = (
-        value_of(b.summaries.of(x).base),
-        opcode in ("maximum", "minimum", "and", "or"),
-    )
-    if (
-        usual is None
-        or not opcode
-        or not is_large(x.shape)
-        or not (is_idempotent or usual == neutral)
-    ):
+    (x, total), (combine,) = fold.operands, fold.called
+    opcode, neutral = plain_opcode(combine), identity_of(combine)
+    if not opcode or not is_large(x.shape) or (usual := value_of(b.summaries.of(x).base)) is None:
+        return None
+    is_idempotent = opcode in ("maximum", "minimum", "and", "or")
+    if usual != neutral and not is_idempotent:
         return None
     kept = other_axes(x.shape.rank, fold.attrs["dimensions"])
     found = Differences(b, x, None, kept)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from insitu.analysis.access import keeps_position, window_of
 from insitu.analysis.combiners import neutral_number
 from insitu.analysis.registers import is_large
@@ -25,12 +23,9 @@ def guard_updates(b: Editor, select: Instruction) -> Instruction | None:
     """
     test, first, second = select.operands
     found = is_large(test.shape) and since_common_version(first, second, through_control=False)
-    count = elements_written(*found[1], *found[2]) if found else math.inf
-    if (
-        not found
-        or count >= select.shape.size
-        or not (compact(test)[1] or is_few(count, test.shape))
-    ):
+    if not found or (count := elements_written(*found[1], *found[2])) >= select.shape.size:
+        return None
+    if not compact(test)[1] and not is_few(count, test.shape):
         return None  # One predicate for many elements is better a branch.
     array, *chains = found
     for wanted, chain in zip((True, False), chains, strict=True):
@@ -62,9 +57,8 @@ def _rebased(b: Editor, update: Instruction, target: Instruction) -> Instruction
     The two are equal wherever the update takes effect, and the unguarded one need not be made.
     """
     (old, new, *_), local = update.operands, dict[Instruction, Instruction]()
-    for x in in_order(
-        [new], lambda x: x.operands * (keeps_position(x) and x.shape.size == new.shape.size)
-    ):
+    size = new.shape.size
+    for x in in_order([new], lambda x: x.operands * (keeps_position(x) and x.shape.size == size)):
         if x.operands[:1] == [old] and x.opcode in READS and window_of(x) == window_of(update):
             local[x] = b.clone(x, [target, *x.operands[1:]])
         elif keeps_position(x) and not local.keys().isdisjoint(x.operands):

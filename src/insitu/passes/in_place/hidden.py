@@ -6,7 +6,8 @@ a version of an earlier one, the control is changed so that the true summary doe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from insitu.analysis.elements import value_of
 from insitu.analysis.loops import control_of, state_size
@@ -30,8 +31,14 @@ from insitu.passes.in_place.patches import dying, latest_version
 from insitu.passes.in_place.undoing import late_uses, read_undone
 from insitu.passes.patterns import splat_value, without_reshapes
 
-# Gets an array, the results of controls that it comes from, earliest first, and their common base.
-Change = Callable[[Editor, Summaries, Instruction, Sequence[Instruction], Instruction], bool]
+
+class HiddenUpdate(NamedTuple):
+    """`root` is a version of `base`, if some controls' `results` are versions of their inputs."""
+
+    hopeful: Summaries
+    root: Instruction
+    results: list[Instruction]  # earliest first
+    base: Instruction
 
 
 def hopeful_summaries(b: Editor, usually: bool = False) -> Summaries:
@@ -56,7 +63,7 @@ def is_mostly_zero(result: Instruction) -> bool:
     )
 
 
-def each_hidden_update(b: Editor, change: Change) -> None:
+def each_hidden_update(b: Editor, change: Callable[[Editor, HiddenUpdate], bool]) -> None:
     hopeful, tried = hopeful_summaries(b, usually=True), set[Instruction]()
     while hopeful.entered:
         kept = kept_arrays(b)
@@ -68,7 +75,7 @@ def each_hidden_update(b: Editor, change: Change) -> None:
             hidden = sorted(cone & hopeful.entered.keys(), key=hopeful.number)
             unmade = {*cone, *dying(b, root, base), *(x.operands[0] for x in hidden)}
             if hidden and can_take_over(b, base, root, unmade):
-                if change(b, hopeful, root, hidden, base):
+                if change(b, HiddenUpdate(hopeful, root, hidden, base)):
                     b.finish_edits()
                     tried.remove(root)
                     hopeful = hopeful_summaries(b, usually=True)
@@ -88,14 +95,9 @@ def expose_updates(b: Editor) -> None:
     each_hidden_update(b, _expose)
 
 
-def _expose(
-    b: Editor,
-    hopeful: Summaries,
-    root: Instruction,
-    hidden: Sequence[Instruction],
-    base: Instruction,
-) -> bool:
+def _expose(b: Editor, update: HiddenUpdate) -> bool:
     """One line of steps stays on the base, and is undone for the rest. Others become updates."""
+    hopeful, root, hidden, base = update
     if terms := [x for x in hidden if not previous_version(x, usually=True)]:
         for x in terms:
             _start_from(b, x, hopeful.entered[x])

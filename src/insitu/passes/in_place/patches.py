@@ -56,10 +56,8 @@ class Differences:
                 low, high = (b.full(array.shape, n) for n in modest_bounds(array.shape.dtype))
                 found.append(b.op("subtract", array, b.op("clamp", low, array, high)))
             if factor := b.summaries.of(x).factor:
-                opcode, source = (
-                    "divide" if x.opcode == "divide" else "multiply",
-                    compact(factor)[0],
-                )
+                opcode = "divide" if x.opcode == "divide" else "multiply"
+                source, _ = compact(factor)
                 if (value := splat_value(source)) is None:
                     found.append(b.op(opcode, b.full(source.shape, 0), source))
                 elif not np.isfinite(value) or (opcode == "divide" and not value):

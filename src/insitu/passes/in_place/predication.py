@@ -19,9 +19,10 @@ from insitu.analysis.updates import (
     since_common_version,
     versions,
 )
-from insitu.hlo import Computation, Instruction
-from insitu.hlo.ir import callees_first
+from insitu.hlo import Instruction
+from insitu.hlo.ir import instructions_under
 from insitu.hlo.ops import WITH_BODIES
+from insitu.hlo.shape import Dims
 from insitu.passes.control import pass_in
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.guarded import guard_updates, guarded
@@ -65,11 +66,8 @@ def _start_from_unmasked(b: Editor, select: Instruction) -> None:
 
 def _sides(b: Editor, select: Instruction) -> tuple[Versions, Versions] | None:
     found = since_common_version(*select.operands[1:])
-    if (
-        not found
-        or not b.can_overwrite(found[0])
-        or not any(map(control_of, steps := found[1] + found[2]))
-    ):
+    steps = found[1] + found[2] if found else []
+    if not found or not b.can_overwrite(found[0]) or not any(map(control_of, steps)):
         return None
     if any(x.shape != select.shape or x.opcode == "reshape" for x in steps):
         return None
@@ -88,12 +86,8 @@ def _target_of(step: Instruction) -> Operand:
 def _can_take_turns(b: Editor, choices: _Choices) -> bool:
     """Whether each version belongs to one side, and the first sides never wait for the second."""
     firsts, seconds = ([x for sides in choices.values() for x in sides[n]] for n in (0, 1))
-    is_late = any(
-        b.depends(x, _target_of(y)[0])
-        for xs, _ in choices.values()
-        for x in xs[-1:]
-        for y in seconds
-    )
+    lasts = [x for xs, _ in choices.values() for x in xs[-1:]]
+    is_late = any(b.depends(x, _target_of(y)[0]) for x in lasts for y in seconds)
     return len({*firsts, *seconds}) == len(firsts) + len(seconds) and not is_late
 
 
@@ -112,20 +106,15 @@ def _run_in_turn(b: Editor, choices: _Choices, taints: list[Taint]) -> None:
         # An earlier choice may have replaced versions, but each side has as many as it had.
         found = since_common_version(*select.operands[1:])
         assert found
-        array, *sides = found
+        (array, *sides), (_, axes) = found, compact(select.operands[0])
         for steps, taint, mask in zip(sides, taints, masks, strict=True):
             for step in steps:
-                array = _masked(b, step, array, mask, taint, compact(select.operands[0])[1])
+                array = _masked(b, step, array, mask, axes, taint)
         b.replace(select, array)
 
 
 def _masked(
-    b: Editor,
-    step: Instruction,
-    target: Instruction,
-    mask: Instruction,
-    taint: Taint,
-    axes: tuple[int, ...],
+    b: Editor, step: Instruction, target: Instruction, mask: Instruction, axes: Dims, taint: Taint
 ) -> Instruction:
     """Make a version from `target`, changed only where the mask is true."""
     b.origin, (maker, number), dims = step.origin, _target_of(step), step.shape.dims
@@ -138,30 +127,25 @@ def _masked(
         with b.inside(body) as inner:
             old = inner.reshape(body.parameters[number - (maker.opcode == "case")], dims)
             wanted = inner.broadcast(body.parameters[given], dims, axes)
-            inner.set_operand(
-                body.root, index, inner.select(wanted, body.root.operands[index], old)
-            )
+            new = inner.select(wanted, body.root.operands[index], old)
+            inner.set_operand(body.root, index, new)
     return step
 
 
 def _stop_inactive(b: Editor, taint: Taint, mask: Instruction) -> None:
     """In every loop that they could steer, which might otherwise never be done."""
     for control in b.live(WITH_BODIES):
-        inside = (x for c in control.called for each in callees_first(c) for x in each.instructions)
-        if not taint.steered.isdisjoint([control, *inside]):
+        if not taint.steered.isdisjoint([control, *instructions_under(*control.called)]):
             given = pass_in(b, control, mask)
             for callee in control.called:
                 with b.inside(callee) as inner:
                     _stop_inactive(inner, taint, callee.parameters[given])
             if control in taint.steered:
-                _narrow_condition(
-                    b, control.attrs["condition"], control.attrs["body"], taint, given
-                )
+                _narrow_condition(b, control, taint, given)
 
 
-def _narrow_condition(
-    b: Editor, condition: Computation, body: Computation, taint: Taint, given: int
-) -> None:
+def _narrow_condition(b: Editor, loop: Instruction, taint: Taint, given: int) -> None:
+    condition, body = loop.attrs["condition"], loop.attrs["body"]
     with b.inside(condition) as inner:
         going = condition.root.operands[0]
         mask = inner.broadcast(condition.parameters[given], going.shape.dims, taint.axes[going])
@@ -172,6 +156,5 @@ def _narrow_condition(
         for n, (old, select) in enumerate(zip(body.parameters, body.root.operands, strict=False)):
             inner.origin, (test, first, second) = select.origin, select.operands
             mask = inner.broadcast(going, old.shape.dims, batch_axes(test))
-            inner.set_operand(
-                body.root, n, inner.select(mask, second if first is old else first, old)
-            )
+            new = second if first is old else first
+            inner.set_operand(body.root, n, inner.select(mask, new, old))

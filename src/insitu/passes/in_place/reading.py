@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from insitu.analysis.subsets import variables_of
@@ -71,19 +71,13 @@ def _own_variable(x: Expr, index: Index) -> Expr | None:
     return max(free, key=lambda v: v.count, default=None)
 
 
+@dataclass(eq=False)
 class Reader(Expressions):
     """It computes the arrays that are `unmade` from their operands, and takes from the others."""
 
-    def __init__(
-        self,
-        b: Editor,
-        variables: Index,
-        unmade: Collection[Instruction] = (),
-        scratch: Scratch | None = None,
-    ) -> None:
-        super().__init__(b, variables)
-        self.unmade, self.scratch = unmade, scratch
-        self.known: dict[tuple[Instruction, Index], Instruction] = {}
+    unmade: Collection[Instruction] = ()
+    scratch: Scratch | None = None
+    known: dict[tuple[Instruction, Index], Instruction] = field(default_factory=dict)
 
     def at(self, x: Instruction, index: Index) -> Instruction:
         """What it gives for an index outside the array is not defined."""
@@ -152,9 +146,8 @@ class Reader(Expressions):
             hits = b.map("select", wide.test(read.when), own, b.full(own.shape, -1))
             starts, in_order = (b.reshape(hits, [count * size]),), x.attrs.get("in_order", False)
             place = Place((size,), (1,), starts, (count * size,), in_order=in_order)
-            return place.put(
-                b, values, b.reshape(wide.at(updates, read.at), place.dims), x.called[0]
-            )
+            new = b.reshape(wide.at(updates, read.at), place.dims)
+            return place.put(b, values, new, x.called[0])
         # Only these elements of the array count, so nothing need fill it.
         array = b.reshape(lent.array, x.shape.dims) if lent else b.undefined(x.shape)
         array = b.clone(x, [self.put(array, index, values), *x.operands[1:]])
@@ -176,13 +169,11 @@ class Reader(Expressions):
             if (v := _own_variable(x, index)) and x.low >= 0 and x.high < whole[axis]:
                 own[axis], starts[axis] = v, x - v * x.terms[v] - v.high * (x.terms[v] < 0)
         sizes = tuple(own[axis].count if axis in own else 1 for axis in range(rank))
-        steps = {
-            x: n for n, x in enumerate(starts) if x.build is a.variable and x.count == whole[n]
-        }
+        bare = ((n, x) for n, x in enumerate(starts) if x.build is a.variable)
+        steps = {x: n for n, x in bare if x.count == whole[n]}
         steps = steps if len(steps) < sum(x.number != 0 for x in starts) else {}
-        listed = [
-            v for v in self.variables if v not in steps and any(v in x.variables for x in starts)
-        ]
+        moving = {v for x in starts for v in x.variables} - steps.keys()
+        listed = [v for v in self.variables if v in moving]
         axes = [self.variables.index(v) for v in (*steps, *listed)]
         batch = (*(v.count for v in steps), math.prod(v.count for v in listed)) if axes else ()
 
@@ -206,9 +197,8 @@ class Reader(Expressions):
         values = place.take(b, x)
         values = b.op("reverse", values, dimensions=backwards) if backwards else values
         values = b.reshape(values, (self.dims[axis] for axis in axes))
-        return b.broadcast(
-            b.transpose(values, map(axes.index, sorted(axes))), self.dims, sorted(axes)
-        )
+        values = b.transpose(values, map(axes.index, sorted(axes)))
+        return b.broadcast(values, self.dims, sorted(axes))
 
     def put(self, x: Instruction, index: Index, values: Instruction) -> Instruction:
         """The values must be the same wherever the index is."""
@@ -217,9 +207,8 @@ class Reader(Expressions):
             values = b.slice_axis(values, axis, 0, 1)
         values = b.reshape(values, (self.dims[axis] for axis in sorted(axes)))
         values = b.reshape(b.transpose(values, map(sorted(axes).index, axes)), place.dims)
-        return place.put(
-            b, x, b.op("reverse", values, dimensions=backwards) if backwards else values
-        )
+        values = b.op("reverse", values, dimensions=backwards) if backwards else values
+        return place.put(b, x, values)
 
 
 def _unclamped(x: Expr, greatest: int) -> Expr:

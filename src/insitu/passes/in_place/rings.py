@@ -15,7 +15,7 @@ from insitu.hlo import Computation, Instruction, Kind, kind_of
 from insitu.hlo import algebra as a
 from insitu.hlo.algebra import Expr, Index
 from insitu.hlo.builder import copy_computation
-from insitu.hlo.ir import callees_first
+from insitu.hlo.ir import instructions_under
 from insitu.hlo.shape import PRED, S32, array_shape, row_major_strides
 from insitu.passes.control import add_state
 from insitu.passes.editor import Editor
@@ -29,9 +29,9 @@ MIN_UNWRITTEN = 256  # elements for each that an inner loop writes, which is the
 def rotate_indices(b: Editor) -> None:
     for loop in b.live(["loop"]):
         body, condition = loop.attrs["body"], loop.attrs["condition"]
-        inside = (x for each in callees_first(body) for x in each.instructions)
-        for n in range(state_size(loop)) if any(map(_may_shift, inside)) else ():
-            if is_large(loop.operands[n].shape) and not condition.users()[condition.parameters[n]]:
+        for n in range(state_size(loop)) if any(map(_may_shift, instructions_under(body))) else ():
+            is_long = is_large(shape := loop.operands[n].shape) and max(shape.dims) >= MIN_LENGTH
+            if is_long and not condition.users()[condition.parameters[n]]:
                 _make_ring(b, loop, n)
 
 
@@ -66,7 +66,7 @@ def _is_cheap(inst: Instruction) -> bool:
 def _make_ring(b: Editor, loop: Instruction, n: int) -> None:
     body = _with_select(loop.attrs["body"], n)
     inner, old, new = b.inside(body), body.parameters[n], body.root.operands[n]
-    if not _is_only_indexed(inner, old, new):
+    if not _may_be_queue(inner, old, new):
         return
     base, dims = hopeful_summaries(inner).of(new).base, old.shape.dims
     shifts = ((axis, _shift(base, old, axis)) for axis, n in enumerate(dims) if n >= MIN_LENGTH)
@@ -116,8 +116,8 @@ def _shift(base: Expr, array: Instruction, axis: int) -> Expr | None:
     return shift if is_along and not a.is_indexed(shift) else None
 
 
-def _is_only_indexed(b: Editor, old: Instruction, new: Instruction) -> bool:
-    """Whether all that is made of an array goes into its next version, or is read in few places."""
+def _may_be_queue(b: Editor, old: Instruction, new: Instruction) -> bool:
+    """Whether all that is made of it is shifted into its next version, or read in a few places."""
     found = [old]
     for x in found:
         for user in b.users[x]:
@@ -134,4 +134,4 @@ def _is_only_indexed(b: Editor, old: Instruction, new: Instruction) -> bool:
                 return False
             elif not reads_little(user, x) and user not in found:
                 found.append(user)
-    return True
+    return new in found and any(map(_may_shift, found))

@@ -50,9 +50,8 @@ def read_without_making(b: Editor) -> None:
         if _pays_to_read(b, inst, reads, bool(bodies)) and _pays_inside(b, inst, bodies):
             for read in (x for x in reads if x in b.users):  # One may have been another's index.
                 code = _with_reshapes(read.operands[0])
-                b.replace(
-                    read, as_result_of(b, read, read_at(b, place_of(b, read), code[-1], code))
-                )
+                values = read_at(b, place_of(b, read), code[-1], code)
+                b.replace(read, as_result_of(b, read, values))
             for control, view in bodies:
                 _make_inside(b, control, _with_reshapes(view))
 
@@ -107,10 +106,8 @@ def _would_copy(b: Editor, last: Instruction) -> bool:
 
 def _make_inside(b: Editor, control: Instruction, code: Sequence[Instruction]) -> None:
     """Move some work into the bodies that are given its last instruction."""
-    code = [
-        *(x for y in code for x in y.operands if x.opcode == "constant" and not x.shape.rank),
-        *code,
-    ]
+    scalars = (x for y in code for x in y.operands if x.opcode == "constant" and not x.shape.rank)
+    code = [*scalars, *code]
     inputs = dict.fromkeys(x for inst in code for x in inst.operands if x not in code)
     numbers, given = parameters_for(control, code[-1]), {x: pass_in(b, control, x) for x in inputs}
     for callee in control.called:
@@ -153,10 +150,7 @@ def read_before_branching(b: Editor) -> None:
                 given, hoisted = [y for y in outside if outside[y] is x], {}
                 for read, _ in (use for y in given for use in Editor(branch).uses(y)):
                     code = in_order([read], lambda y: y.operands)
-                    if (
-                        all(runs_in_registers(y) and not y.called for y in code[:-1])
-                        and not read.called
-                    ):
+                    if all(map(runs_in_registers, code[:-1])) and not any(y.called for y in code):
                         b.clone_all(code, outside)
                         if not any(b.depends(outside[read], write) for write in writes):
                             hoisted[read] = branch.parameters[pass_in(b, case, outside[read])]

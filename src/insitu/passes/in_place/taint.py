@@ -111,14 +111,12 @@ class Taint:
 
     def _steer(self, loop: Instruction) -> None:
         """Each part of a batch may take another number of steps, if it stands still once done."""
-        if loop not in self.steered and (
-            has_effect(loop) or not _is_batched(self.b.inside(loop.attrs["body"]), loop)
-        ):
+        if loop not in self.steered and (has_effect(loop) or not _is_batched(self.b, loop)):
             raise _EscapeError
         self.steered.add(loop)
 
 
-def _is_batched(b: Editor, loop: Instruction) -> bool:
+def _is_batched(outer: Editor, loop: Instruction) -> bool:
     """Whether it is what `vmap` makes of a loop: `while any(p): state = where(p, next, state)`."""
     condition, body = loop.attrs["condition"], loop.attrs["body"]
     test, state = condition.root, list(zip(body.parameters, body.root.operands, strict=False))
@@ -127,10 +125,8 @@ def _is_batched(b: Editor, loop: Instruction) -> bool:
     if any(new.opcode != "select" or old not in new.operands[1:] for old, new in state):
         return False
     # In their copies, equal work on the same parameters is one instruction.
-    tests = [test.operands[0], *(new.operands[0] for _, new in state)]
-    same = {
-        x: body.parameters[x.attrs["number"]] for x in (*condition.parameters, *body.parameters)
-    }
+    b, tests = outer.inside(body), [test.operands[0], *(new.operands[0] for _, new in state)]
+    same = dict(zip(condition.parameters + body.parameters, body.parameters * 2, strict=True))
     b.clone_all(in_order(tests, lambda x: x.operands), same)
     going, *moving = (_element(b, same[x], batch_axes(x)) for x in tests)
     pairs = zip(moving, state, strict=True)

@@ -23,11 +23,10 @@ def _term(b: Editor, x: Instruction) -> Write | None:
     if not is_update(x) or splat_value(x.operands[0]) != 0 or elements_written(x) >= x.shape.size:
         return None
     write = write_of(b, x)
-    is_once = write.way in (SET, "add") and (
-        write.place.boxes == 1 or x.attrs.get("unique_indices")
-    )
+    is_apart = write.place.boxes == 1 or x.attrs.get("unique_indices")
     is_exact = write.way == "add" and not x.shape.dtype.is_float
-    return Write(write.place, write.values, "add") if is_once or is_exact else None
+    is_term = is_exact or (is_apart and write.way in (SET, "add"))
+    return Write(write.place, write.values, "add") if is_term else None
 
 
 def add_terms(b: Editor) -> None:

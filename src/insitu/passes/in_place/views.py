@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from insitu.analysis.access import common_dims, window_of
 from insitu.analysis.loops import control_of, result_bodies, state_size
 from insitu.analysis.registers import is_large
 from insitu.analysis.stacks import stacked_outputs
-from insitu.analysis.summaries import Summaries, whole_array
+from insitu.analysis.summaries import whole_array
 from insitu.analysis.updates import first_version, operand_behind, versions
 from insitu.hlo import Instruction
 from insitu.hlo import algebra as a
@@ -16,7 +14,7 @@ from insitu.hlo.shape import row_major_strides
 from insitu.passes.control import add_result, add_state, choose, parameters_for, pass_in, withhold
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.chains import can_take_over, kept_arrays
-from insitu.passes.in_place.hidden import each_hidden_update, hopeful_summaries
+from insitu.passes.in_place.hidden import HiddenUpdate, each_hidden_update, hopeful_summaries
 from insitu.passes.in_place.places import place_of
 from insitu.passes.in_place.reading import Reader
 from insitu.passes.in_place.sinking import keeps_runs
@@ -28,32 +26,22 @@ def work_on_whole_arrays(b: Editor) -> None:
     each_hidden_update(b, _widen_one)
 
 
-def _widen_one(
-    b: Editor,
-    hopeful: Summaries,
-    root: Instruction,
-    hidden: Sequence[Instruction],
-    base: Instruction,
-) -> bool:
+def _widen_one(b: Editor, update: HiddenUpdate) -> bool:
+    hopeful, root, hidden, base = update
     first, wholes = whole_array(hopeful.of(base).base, base.shape.dims), [base]
     for result in hidden:
         view, control = hopeful.of(result).base, result.operands[0]
         if whole_array(view, result.shape.dims) is first:
             wholes.append(result)
         elif view.build is a.load and view.args[0] is first:
-            place, array = (
-                view.args[1],
-                [x for x in wholes if x is base or b.depends(control, x)][-1],
-            )
-            if any(b.depends(x, control) for x in place.arrays) or not _is_view(
-                place, result, array
-            ):
+            *_, array = (x for x in wholes if x is base or b.depends(control, x))
+            place, stored = view.args[1], without_reshapes(array)
+            is_known = not any(b.depends(x, control) for x in place.arrays)
+            if not is_known or not _is_view(place, result, array):
                 return False
             later = {x for x, *_ in hopeful.visits(root, base) if not b.depends(control, x)}
             after = _pass_whole_array(b, result, place, array)
-            for user, x in (
-                b.uses(without_reshapes(array)) if without_reshapes(array) in b.users else ()
-            ):
+            for user, x in b.uses(stored) if stored in b.users else ():
                 if user in later and not b.depends(after, user):
                     b.substitute([user], {x: b.reshape(after, x.shape.dims)})
             return True
@@ -83,14 +71,10 @@ def _pass_whole_array(
     strides += row_major_strides(array.shape.dims)
     dims = all(size % n == 0 for n in strides) and common_dims((size // n, n) for n in strides)
     array = b.reshape(array, dims := dims or array.shape.dims)  # In which the view is a box.
-    number, is_loop, b.origin = (
-        operand_behind(result, True),
-        control.opcode == "loop",
-        result.origin,
-    )
+    number, is_loop = operand_behind(result, True), control.opcode == "loop"
     assert number is not None
     variables, at = a.any_index(result.shape.dims), a.unflattened(place, dims)
-    outer, news = Reader(b, variables), []
+    outer, news, b.origin = Reader(b, variables), [], result.origin
     start = outer.put(array, at, b.reshape(control.operands[number], result.shape.dims))
     whole = (add_state if is_loop else pass_in)(b, control, start)
     loads = {x: pass_in(b, control, x.args[0]) for x in a.loads_in(place)}
@@ -103,9 +87,8 @@ def _pass_whole_array(
                 inner.replace(part, inner.reshape(reader.take(given[whole], here), part.shape.dims))
             if callee in result_bodies(control):
                 inner.attach(new := reader.put(given[whole], here, callee.root.operands[index]))
-                inner.set_operand(
-                    callee.root, index, part if is_loop else inner.undefined(result.shape)
-                )
+                unused = part if is_loop else inner.undefined(result.shape)
+                inner.set_operand(callee.root, index, unused)
                 if is_loop:
                     inner.set_operand(callee.root, whole, new)
                 news.append(new)
@@ -150,10 +133,8 @@ def _rows_behind(b: Editor, update: Instruction) -> Instruction | None:
     for read in b.live(["dynamic-slice"]) if is_large(row.shape) else ():
         rows, given = read.operands[0], without_reshapes(read.operands[0])
         if rows.shape == update.shape and given.opcode == "parameter":
-            if all(
-                x.opcode == read.opcode and (y, window_of(x)) == (rows, window)
-                for x, y in b.uses(given)
-            ):
+            uses = ((x.opcode, view, window_of(x)) for x, view in b.uses(given))
+            if all(use == (read.opcode, rows, window) for use in uses):
                 hopeful = hopeful_summaries(b)
                 if hopeful.of(read).base == hopeful.of(row).base:
                     return rows
@@ -167,10 +148,8 @@ def back_up_if_dropped(b: Editor) -> None:
         if select.opcode != "select" or not is_large(select.shape):
             continue
         (test, axes), (changed, kept) = compact(select.operands[0]), select.operands[1:]
-        taken, control = (
-            without_reshapes(kept),
-            next(filter(None, map(control_of, reversed([*versions(changed)]))), None),
-        )
+        taken, controls = without_reshapes(kept), map(control_of, reversed([*versions(changed)]))
+        control = next(filter(None, controls), None)
         if axes or not control or first_version(changed) is not taken or b.depends(test, control):
             continue
         if taken.operands[:1] == back.operands[:1] and window_of(taken) == window_of(back):

@@ -32,10 +32,8 @@ def tile(module: Module, limits: FusionLimits) -> None:
     for computation in pending:
         tried: set[Instruction] = set()
         while tilings := _choose(computation, limits, tried, free):
-            known, least = (
-                set(computation.instructions),
-                min(x.chain.seed.shape.bytes for x in tilings),
-            )
+            known = set(computation.instructions)
+            least = min(x.chain.seed.shape.bytes for x in tilings)
             tiles += _apply(computation, tilings, limits.tile_bytes)
             # Only what is left over from a loop is tiled again, which is smaller, so this ends.
             tried.update(
