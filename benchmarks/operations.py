@@ -84,6 +84,7 @@ CASES = {
         (512, 512),
         "float32",
     ),
+    "roll_by_an_argument": (lambda x: jnp.roll(x, x[0].astype(int) + 3), (2**20,), "float32"),
     "bf16_layer_norm": (layer_norm, (1024, 1024), "bfloat16"),
     "f16_layer_norm": (layer_norm, (1024, 1024), "float16"),
     "bf16_gelu": (jax.nn.gelu, (2**20,), "bfloat16"),

@@ -152,3 +152,14 @@ def test_scalar_loop_needs_no_shuffles(device):
         return lax.scan(lambda a, x: (jnp.cos(a) + x, a), xs[0], xs)
 
     assert "shfl" not in check(device, fn, floats(200)).commands.recording.ptx
+
+
+def test_writes_that_are_taken_out_of_a_loop_keep_their_order(device):
+    def fn(x, places):
+        def write(k, y):
+            return y.at[places[k]].set(k.astype(y.dtype))
+
+        return lax.fori_loop(0, 2, lambda _, x: jnp.maximum(x, lax.fori_loop(0, 1100, write, x)), x)
+
+    executable = check(device, fn, floats(65536), integers(20, 1100))
+    assert not executable.report.whole_array_work

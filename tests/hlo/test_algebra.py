@@ -1,9 +1,10 @@
 """The simplifier keeps every value, and bounds and subsets hold all that they should."""
 
 import operator
-from itertools import product
+from itertools import permutations, product
 from random import Random
 
+import numpy as np
 import pytest
 
 from insitu.analysis.subsets import size_of, subsets_where, variables_of
@@ -67,3 +68,20 @@ def test_a_narrow_condition_has_a_small_subset():
 def test_splitting_an_index_and_joining_it_again_changes_nothing():
     (at,) = a.any_index((60,))
     assert a.flattened(a.unflattened(at, (3, 4, 5)), (3, 4, 5)) == at
+
+
+def test_what_a_test_implies_holds_wherever_it_does():
+    rng, shown = Random(0), 0
+    for _ in range(200):
+        pairs = [random_expression(rng, 1) for _ in range(2)]
+        (p, q), (ps, qs) = [a.holds(x) for x, _ in pairs], [np.array(xs) >= 0 for _, xs in pairs]
+        tests = [(p, ps), (~q, ~qs), (a.both(p, q), ps & qs), (~a.both(~p, ~q), ps | qs)]
+        for (test, holds), (other, follows) in permutations(tests, 2):
+            if a.implies(test, other):
+                shown += test.number is None and other.number is None
+                assert follows[holds].all()
+    assert shown > 100
+
+
+def test_a_quotient_of_a_quotient_is_one():
+    assert X // 2 // 3 == X // 6

@@ -29,6 +29,10 @@ def open_loop(x, i, u):
     return lax.fori_loop(0, i & 7, lambda k, x: x.at[i + k].add(u), x)
 
 
+def rows_and_elements(x, i, u):
+    return lax.fori_loop(0, 9, lambda k, x: x.at[i + k].set(u).at[i + 1, k % WIDTH].set(k), x)
+
+
 def branch(x, i, u):
     return lax.cond(u[0] > 0, lambda x: x.at[i].add(u), lambda x: x, x)
 
@@ -142,7 +146,7 @@ SPARSE = {
     "view: padded around a branch": padded(branch),
     "view: rolled around a loop": rolled(inner_loop),
     "view: rolled around a branch": rolled(branch),
-    "view: as integers around a loop": ints(lambda k, i, u: inner_loop(k, i, 1)),
+    "view: as integers around a loop": ints(lambda k, i, u: inner_loop(k, i, 2**16)),
     "view: around a loop of unknown length": lambda x, i, u: open_loop(x[::-1], i, u)[::-1],
     "view: around a fallback": rolled(scaled_in_a_loop),
     "guard: a loop of unknown length": lambda x, i, u: jnp.where(u[0] > 0, open_loop(x, i, u), x),
@@ -156,6 +160,13 @@ SPARSE = {
     "read: the old array inside a loop": lambda x, i, u: lax.fori_loop(
         0, 20, lambda k, y: y.at[i + k].set(x[i + k - 1] / 2 + u), x
     ),
+    "read: a sum under masks that overlap": lambda x, i, u: x.at[i].set(
+        jnp.where((n(x) == i) | (n(x) == 3) | (n(x) // 2 == i), x, 0).sum(0) / 4
+    ),
+    "term: counts of a loop of unknown length": ints(
+        lambda k, i, u: k + open_loop(zeros(k), i, 2**16)
+    ),
+    "view: rolled around rows and elements": rolled(rows_and_elements),
     "read: of a product": lambda x, i, u: x.at[i].set((x @ jnp.outer(u, u))[i + 1] / 99),
 }
 
@@ -164,6 +175,11 @@ DENSE = {
     "mask: all before": masked(lambda n, i: n <= i),
     "mask: every other": masked(lambda n, i: (n - i) % 2 == 0),
     "term: of zero is not zero": lambda x, i, u: x + jnp.cos(zeros(x).at[i].set(u)),
+    "term: counts that their loop reads": ints(
+        lambda k, i, u: (
+            k + lax.fori_loop(0, i & 7, lambda j, z: z.at[i + j].add(z[i] // 4 + 2**16), zeros(k))
+        )
+    ),
     "view: not put back": lambda x, i, u: x.reshape(2, -1, WIDTH).swapaxes(0, 1).reshape(x.shape),
     "read: a sum": lambda x, i, u: x.at[i].set(x.mean(0)),
     "queue: read whole": lambda x, i, u: jnp.roll(x, 1, 0).at[0].set((x * n(x)).mean(0) / len(x)),

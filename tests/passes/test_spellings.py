@@ -67,3 +67,15 @@ def test_gradient_of_a_loop_keeps_only_what_each_step_overwrote():
     gradient = jax.grad(loss)
     np.testing.assert_allclose(insitu.jit(gradient)(TABLE), jax.jit(gradient)(TABLE), 1e-4, 1e-5)
     assert insitu.explain(gradient, TABLE).temp_bytes < 3 * TABLE.nbytes
+
+
+def test_gradient_of_a_loop_that_reads_its_whole_history_keeps_one_version():
+    def loss(x):
+        def step(past, i):
+            return past.at[i].set(jnp.tanh(x[i] + past @ x / len(x))), None
+
+        return lax.scan(step, jnp.zeros_like(x), jnp.arange(len(x)))[0].sum()
+
+    gradient, x = jax.grad(loss), TABLE[:500, 0]
+    np.testing.assert_allclose(insitu.jit(gradient)(x), jax.jit(gradient)(x), 1e-4, 1e-5)
+    assert insitu.explain(gradient, x).temp_bytes < 20 * x.nbytes

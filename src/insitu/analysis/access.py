@@ -9,6 +9,7 @@ from itertools import pairwise
 from insitu.analysis.loops import integer_value
 from insitu.analysis.registers import is_small, written_parts
 from insitu.hlo import Computation, Instruction, Kind, kind_of
+from insitu.hlo.ops import READS
 from insitu.hlo.shape import Dims
 
 Window = tuple[tuple[Instruction | int, ...], Dims]
@@ -52,6 +53,12 @@ def window_of(inst: Instruction) -> Window | None:
         known = 0 if size == limit else integer_value(start)
         starts.append(start if known is None else max(0, min(known, limit - size)))
     return tuple(starts), sizes
+
+
+def reads_what_is_replaced(read: Instruction, update: Instruction) -> bool:
+    """Whether a slice takes just the old elements of a `dynamic-update-slice`."""
+    is_of_target = read.opcode in READS and read.operands[0] is update.operands[0]
+    return is_of_target and window_of(read) == window_of(update) is not None
 
 
 def routine_in(inst: Instruction) -> Instruction:

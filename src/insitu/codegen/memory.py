@@ -109,8 +109,11 @@ class Memory:
         f, dtype, lanes = self.pointer.f, self.shape.dtype, at.lanes
         mask = at.within(f, self.shape.size).spread(lanes)
         name = f"llvm.masked.load.{intrinsic_suffix(dtype, lanes)}.p0"
+        # A CPU takes hundreds of cycles over masked lanes that lie in a page that is not mapped.
+        is_near = at.at_lane(lanes - 1).within(f, self.shape.size + lanes - 1)
+        address = is_near.select(self.address(at), self.pointer)
         zeros = f.constant(dtype, 0).spread(lanes)
-        return f.call_for(dtype, name, self.address(at), mask, zeros, lanes=lanes)
+        return f.call_for(dtype, name, address, mask, zeros, lanes=lanes)
 
     def store(self, at: Affine, value: Value) -> None:
         """Every lane must be in range."""

@@ -11,7 +11,7 @@ from insitu.codegen.values import POINTER, Value
 from insitu.cpu.launch import Share, launch
 from insitu.cpu.support import LINE
 from insitu.hlo.shape import DTYPE_OF_NUMPY, PRED, S64, U8, Array
-from insitu.memory.buffers import Pool, Space
+from insitu.memory.buffers import Buffer, Pool, Space
 
 BLOCK_BYTES = 4096
 
@@ -102,17 +102,20 @@ def _exchange(a: Value, b: Value, length: Value) -> None:
 
 
 def emit_settle(addresses: Addresses, pool: Pool) -> None:
-    """Each result that is away from home trades places with whichever member is in its home."""
-    f = addresses.f
+    """Each result that is away from home trades places with whichever buffer is in its home.
 
-    def trade(home: Value, current: Value, cell: Value) -> None:
-        _in_blocks(f, [home, current], pool.buffers[0].size, _exchange)
+    What the last one finds there is no result, so it need not be kept.
+    """
+    f, results = addresses.f, [x for x in pool.buffers if x.space is Space.RESULT]
+
+    def trade(result: Buffer, home: Value, current: Value) -> None:
+        move = copy_bytes if result is results[-1] else _exchange
+        _in_blocks(f, [home, current], result.size, move)
         for other in map(addresses.cell, pool.buffers):
             held = f.load(other, POINTER)
             f.store(other, held.equals(home).select(current, held))
-        f.store(cell, home)
+        f.store(addresses.cell(result), home)
 
-    for member in pool.buffers:
-        if member.space is Space.RESULT:
-            home, current = addresses.home(member), addresses.of(member)
-            f.when(home.differs(current), partial(trade, home, current, addresses.cell(member)))
+    for result in results:
+        home, current = addresses.home(result), addresses.of(result)
+        f.when(home.differs(current), partial(trade, result, home, current))

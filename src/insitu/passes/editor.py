@@ -20,6 +20,7 @@ from insitu.hlo.shape import tuple_shape
 from insitu.passes.patterns import without_reshapes
 from insitu.passes.tidy import TidyBuilder
 
+Code = Collection[Instruction]
 Use = tuple[Instruction, Instruction]  # a user, and the array or the reshape of it that it uses
 
 
@@ -84,6 +85,11 @@ class Editor(TidyBuilder):
                 else:
                     found.append((user, view))
         return found
+
+    def element(self, control: Instruction, index: int) -> Instruction:
+        """There is one for each result, so that its users are all of that result's."""
+        known = (x for x in self.users.get(control, ()) if x.attrs.get("index") == index)
+        return next(known, None) or super().element(control, index)
 
     def can_overwrite(self, x: Instruction) -> bool:
         """Whether the array's memory is the computation's own. Other uses may still need it."""

@@ -11,7 +11,6 @@ from insitu.passes.in_place import (
     branches,
     folds,
     hidden,
-    histories,
     patches,
     predication,
     rings,
@@ -27,7 +26,7 @@ from insitu.passes.stages import Stage, run_stages
 MAX_ROUNDS = 32
 
 STAGES: list[Stage] = [
-    histories.undo_instead_of_stacking,
+    undoing.undo_instead_of_stacking,
     stack_less,
     views.write_over_inputs,
     terms.count_inside,  # Before the bodies' sums become updates, which hides that they add.

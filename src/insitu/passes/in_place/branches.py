@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from insitu.analysis.loops import control_of
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import first_version, reads_little, since_common_version
 from insitu.hlo import Instruction
 from insitu.hlo.ops import has_effect
 from insitu.passes.control import choose
-from insitu.passes.editor import Editor
+from insitu.passes.editor import Code, Editor
 from insitu.passes.in_place.chains import kept_arrays
 from insitu.passes.tidy import compact
 
@@ -58,7 +56,7 @@ def _branch(b: Editor, large: list[Instruction], others: list[Instruction]) -> N
             b.replace(select, result)
 
 
-def _only_for(b: Editor, group: Collection[Instruction], side: int) -> set[Instruction]:
+def _only_for(b: Editor, group: Code, side: int) -> set[Instruction]:
     """The instructions that nothing needs but this side of the selects."""
 
     def is_for_side(user: Instruction, x: Instruction) -> bool:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from insitu.analysis.registers import is_large
 from insitu.analysis.summaries import has_index_rule
 from insitu.analysis.updates import reads_little
 from insitu.hlo import Instruction, Kind, kind_of
-from insitu.passes.editor import Editor
+from insitu.passes.editor import Code, Editor
 from insitu.passes.patterns import without_reshapes
 
 
-def can_take_over(
-    b: Editor, x: Instruction, write: Instruction, ignored: Collection[Instruction] = ()
-) -> bool:
+def can_take_over(b: Editor, x: Instruction, write: Instruction, ignored: Code = ()) -> bool:
     """Whether a write may have an array's memory: nothing else writes it, or wants it all later."""
     for user, view in b.uses(without_reshapes(x)):
         if user is write or user in ignored or reads_little(user, view) or user.opcode == "select":
@@ -34,7 +32,7 @@ def _passes_on(inst: Instruction) -> bool:
     return kind_of(inst) not in (Kind.REDUCTION, Kind.WHOLE) and not is_read
 
 
-def alike_descendants(b: Editor, sources: Collection[Instruction]) -> Iterator[Instruction]:
+def alike_descendants(b: Editor, sources: Code) -> Iterator[Instruction]:
     """What is made from some arrays without a fold, and is as large as one that is stored."""
     large, found = [x for x in b.live() if is_large(x.shape)], set(sources)
     sizes = {(x.shape.size, x.shape.dtype) for x in large if is_stored(b, x)}

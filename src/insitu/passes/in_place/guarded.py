@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from insitu.analysis.access import keeps_position, window_of
+from insitu.analysis.access import keeps_position, reads_what_is_replaced
 from insitu.analysis.combiners import neutral_number
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import SET, elements_written, is_few, is_update, since_common_version
 from insitu.hlo import Instruction
 from insitu.hlo.ir import in_order
-from insitu.hlo.ops import READS
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.places import write_of
 from insitu.passes.in_place.reading import read_at
@@ -56,10 +55,10 @@ def _rebased(b: Editor, update: Instruction, target: Instruction) -> Instruction
 
     The two are equal wherever the update takes effect, and the unguarded one need not be made.
     """
-    (old, new, *_), local = update.operands, dict[Instruction, Instruction]()
+    new, local = update.operands[1], dict[Instruction, Instruction]()
     size = new.shape.size
     for x in in_order([new], lambda x: x.operands * (keeps_position(x) and x.shape.size == size)):
-        if x.operands[:1] == [old] and x.opcode in READS and window_of(x) == window_of(update):
+        if reads_what_is_replaced(x, update):
             local[x] = b.clone(x, [target, *x.operands[1:]])
         elif keeps_position(x) and not local.keys().isdisjoint(x.operands):
             local[x] = b.clone(x, [local.get(y, y) for y in x.operands])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from insitu.analysis.access import window_of
+from insitu.analysis.access import reads_what_is_replaced
 from insitu.analysis.loops import control_of, integer_value, result_bodies, state_size
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import SET, is_update, operand_behind, reads_little, versions_inside
@@ -31,7 +31,7 @@ def hoist_writes(b: Editor, result: Instruction) -> bool:
         if places := _touched_in_advance(b, control, result.attrs["index"], number):
             filled = (Write(place, read_at(b, place, before)) for place in places)
             b.set_operand(control, number, written(b, b.undefined(before.shape), filled))
-    adds = all(_addend(c, x) for c, x in steps if is_update(x))
+    adds = all(addend_of(c, x) for c, x in steps if is_update(x))
     after = written(b, before, journal(b, result, partial(_entry, adds)))
     b.replace(result, b.reshape(after, result.shape.dims))
     return True
@@ -54,23 +54,22 @@ def _entry(adds: bool, b: Editor, x: Instruction) -> list[Write]:
     if not is_update(x):
         return []
     write = write_of(b, x)
-    if addend := adds and _addend(b, x):
+    if addend := adds and addend_of(b, x):
         return [Write(write.place, addend, "add")]
     return [write if write.way == SET else Write(write.place, write.place.take(b, x))]
 
 
-def _addend(b: Editor, update: Instruction, new: Instruction | None = None) -> Instruction | None:
+def addend_of(b: Editor, update: Instruction, new: Instruction | None = None) -> Instruction | None:
     """What an update adds to its place, if that is all that it does."""
     if update.opcode == "scatter":
         return write.values if (write := write_of(b, update)).way == "add" else None
-    new, window = new or update.operands[1], window_of(update)
-    olds = [without_reshapes(x) for x in new.operands]
-    is_old = [x.operands[:1] == update.operands[:1] and window_of(x) == window for x in olds]
+    new = new or update.operands[1]
+    is_old = [reads_what_is_replaced(without_reshapes(x), update) for x in new.operands]
     if new.opcode == "add" and any(is_old):
         return new.operands[is_old[0]]
     if new.opcode == "reshape":
-        return (x := _addend(b, update, new.operands[0])) and b.reshape(x, new.shape.dims)
-    if new.opcode == "select" and is_old[2] and (x := _addend(b, update, new.operands[1])):
+        return (x := addend_of(b, update, new.operands[0])) and b.reshape(x, new.shape.dims)
+    if new.opcode == "select" and is_old[2] and (x := addend_of(b, update, new.operands[1])):
         return b.select(new.operands[0], x, b.full(x.shape, -0.0))
     return None
 

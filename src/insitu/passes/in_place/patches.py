@@ -7,7 +7,6 @@ any is written, so places may overlap.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
 from functools import cached_property, partial, reduce
 
 import numpy as np
@@ -20,7 +19,7 @@ from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.algebra import Index, any_index, flattened
 from insitu.hlo.shape import Dims
 from insitu.passes.control import choose
-from insitu.passes.editor import Editor
+from insitu.passes.editor import Code, Editor
 from insitu.passes.in_place.chains import alike_descendants, can_take_over, is_stored, kept_arrays
 from insitu.passes.in_place.guarded import guard_updates
 from insitu.passes.in_place.places import Place, Write, merged, written
@@ -64,9 +63,7 @@ class Differences:
                     return None
         return list(dict.fromkeys(found))
 
-    def provided(
-        self, sparse: Instruction, dense: Instruction, dense_code: Collection[Instruction]
-    ) -> Instruction:
+    def provided(self, sparse: Instruction, dense: Instruction, dense_code: Code) -> Instruction:
         """The sparse form if each proviso is zero. An infinite factor spoils the whole array."""
         b = self.b
         if not self.provisos:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -15,7 +15,7 @@ from insitu.hlo.algebra import Expr, Index
 from insitu.hlo.index_rules import Read
 from insitu.hlo.shape import S32, S64, Dims
 from insitu.passes.contraction import sum_of_products
-from insitu.passes.editor import Editor
+from insitu.passes.editor import Code, Editor
 from insitu.passes.expressions import Expressions, type_for
 from insitu.passes.in_place.places import Place
 from insitu.passes.patterns import map_scalars
@@ -29,15 +29,11 @@ class Scratch:
     """An array that the `users` may write at the places that are read. They have its order."""
 
     array: Instruction
-    users: Collection[Instruction]
+    users: Code
 
 
 def read_at(
-    b: Editor,
-    place: Place,
-    x: Instruction,
-    unmade: Collection[Instruction] = (),
-    scratch: Scratch | None = None,
+    b: Editor, place: Place, x: Instruction, unmade: Code = (), scratch: Scratch | None = None
 ) -> Instruction:
     """The array may have other dimensions than the place's, if it has the same size."""
     variables, view = a.any_index(place.dims, "place"), b.reshape(x, place.whole)
@@ -75,7 +71,7 @@ def _own_variable(x: Expr, index: Index) -> Expr | None:
 class Reader(Expressions):
     """It computes the arrays that are `unmade` from their operands, and takes from the others."""
 
-    unmade: Collection[Instruction] = ()
+    unmade: Code = ()
     scratch: Scratch | None = None
     known: dict[tuple[Instruction, Index], Instruction] = field(default_factory=dict)
 

@@ -6,10 +6,13 @@ from insitu.analysis.loops import control_of
 from insitu.analysis.registers import is_large
 from insitu.analysis.updates import SET, elements_written, is_few, is_update
 from insitu.hlo import Instruction
+from insitu.hlo.ir import reachable
+from insitu.hlo.ops import has_effect
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.chains import can_take_over
+from insitu.passes.in_place.hoisting import addend_of
 from insitu.passes.in_place.journals import joined
-from insitu.passes.in_place.places import MAX_APART, Place, Write, write_of, written
+from insitu.passes.in_place.places import MAX_APART, Place, Write, place_of, write_of, written
 from insitu.passes.patterns import splat_value
 
 
@@ -63,11 +66,15 @@ def count_inside(b: Editor) -> None:
 
 
 def _only_counts(loop: Instruction, index: int) -> bool:
-    if loop.opcode != "loop" or splat_value(loop.operands[index]) != 0:
+    if loop.opcode != "loop" or splat_value(loop.operands[index]) != 0 or has_effect(loop):
         return False
-    body, condition = loop.attrs["body"], loop.attrs["condition"]
-    users, x = body.users() | condition.users(), body.parameters[index]
-    while [user.opcode for user in users[x]] == ["add"]:
-        x = users[x][0]
-    is_private = users[x] == [body.root] and not users[condition.parameters[index]]
-    return is_private and body.root.operands[index] is x
+    b, condition = Editor(body := loop.attrs["body"]), loop.attrs["condition"]
+    old, others = body.parameters[index], [*body.root.operands, condition.root]
+    x = others.pop(index)
+    while (addend := is_update(x) and addend_of(b, x)) or x.opcode in ("add", "reshape"):
+        if addend:
+            x, *terms = x.operands[0], addend, *filter(None, place_of(b, x).starts)
+        else:
+            *terms, x = sorted(x.operands, key=lambda y: b.depends(y, old))
+        others += terms
+    return x is old and {old, condition.parameters[index]}.isdisjoint(reachable(others))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from insitu.analysis.access import common_dims, window_of
+from insitu.analysis.access import common_dims, reads_what_is_replaced, window_of
 from insitu.analysis.loops import control_of, result_bodies, state_size
 from insitu.analysis.registers import is_large
 from insitu.analysis.stacks import stacked_outputs
@@ -152,7 +152,7 @@ def back_up_if_dropped(b: Editor) -> None:
         control = next(filter(None, controls), None)
         if axes or not control or first_version(changed) is not taken or b.depends(test, control):
             continue
-        if taken.operands[:1] == back.operands[:1] and window_of(taken) == window_of(back):
+        if reads_what_is_replaced(taken, back):
             place = place_of(b, back)
             hopeful = place.put(b, back.operands[0], b.reshape(changed, place.dims))
             (saved,) = choose(b, test, ([b.undefined(taken.shape)], [taken]), [taken], True)
