@@ -79,7 +79,8 @@ class _Reminder:
             self._timer.start()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        deadline = self._deadline + OVERTIME_SECONDS * (_site(frame) == self._call)
+        is_in_call = any((x.f_code, x.f_lasti) == self._call for x in _stack(frame))
+        deadline = self._deadline + OVERTIME_SECONDS * is_in_call
         if time.monotonic() >= deadline or (frame and (frame, frame.f_lasti) in self._loop_ends):
             self.cancel()
             raise self._exception
@@ -99,20 +100,24 @@ def _postpone(exception: BaseException) -> None:
     _Pending()[TICK]
 
 
-def _site(frame: FrameType | None) -> tuple[CodeType, int] | None:
-    """Where the user's code is. JAX's own Python may still have to hand results back to it."""
-    while frame and str(frame.f_globals.get("__name__")).startswith("jax."):
-        frame = frame.f_back
-    return (frame.f_code, frame.f_lasti) if frame else None
-
-
-def _loop_ends(frame: FrameType | None) -> Iterator[_Point]:
-    """The jumps back to the start of each loop that is running."""
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _site(caller: FrameType) -> tuple[CodeType, int] | None:
+    """Where the user's code is. JAX's own Python may still have to hand results back to it."""
+    own = (x for x in _stack(caller) if not str(x.f_globals.get("__name__")).startswith("jax."))
+    return next(((x.f_code, x.f_lasti) for x in own), None)
+
+
+def _loop_ends(caller: FrameType) -> Iterator[_Point]:
+    """The jumps back to the start of each loop that is running."""
+    for frame in _stack(caller):
         for each in dis.get_instructions(frame.f_code):
             if each.opcode in dis.hasjrel and each.argval <= frame.f_lasti < each.offset:
                 yield frame, each.offset
-        frame = frame.f_back
 
 
 def _swap_handler(handler: Any) -> Any:
