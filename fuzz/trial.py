@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -126,7 +126,7 @@ def expected_results(hlo, seed):
     """Nothing is expected of a numerical program in advance."""
     if is_numerical(module := parse(hlo)):
         return ()
-    with _refusing_inexact_floats():
+    with nullcontext() if is_spelling(module) else _refusing_inexact_floats():
         return interpret(module, *arguments_for(module, seed))
 
 

@@ -159,7 +159,7 @@ def test_writes_that_are_taken_out_of_a_loop_keep_their_order(device):
         def write(k, y):
             return y.at[places[k]].set(k.astype(y.dtype))
 
-        return lax.fori_loop(0, 2, lambda _, x: jnp.maximum(x, lax.fori_loop(0, 1100, write, x)), x)
+        return lax.fori_loop(0, 2, lambda _, x: jnp.minimum(x, lax.fori_loop(0, 1100, write, x)), x)
 
     executable = check(device, fn, floats(65536), integers(20, 1100))
     assert not executable.report.whole_array_work

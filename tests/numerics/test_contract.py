@@ -156,6 +156,7 @@ def test_terms_meet_each_other_before_a_larger_value(name):
     np.testing.assert_array_equal(executable(np.array(w), cells)[0], want)
     assert want[0] != want[-1]
     assert executable.report.temp_bytes < w.nbytes // 8
+    assert not executable.report.whole_array_work
 
 
 def test_a_deep_product_is_summed_before_it_meets_its_addend():

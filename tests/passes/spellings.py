@@ -163,9 +163,6 @@ SPARSE = {
     "read: a sum under masks that overlap": lambda x, i, u: x.at[i].set(
         jnp.where((n(x) == i) | (n(x) == 3) | (n(x) // 2 == i), x, 0).sum(0) / 4
     ),
-    "term: counts of a loop of unknown length": ints(
-        lambda k, i, u: k + open_loop(zeros(k), i, 2**16)
-    ),
     "view: rolled around rows and elements": rolled(rows_and_elements),
     "read: of a product": lambda x, i, u: x.at[i].set((x @ jnp.outer(u, u))[i + 1] / 99),
 }

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from spellings import DENSE, SPARSE, WIDTH, scaled_in_a_loop
+from spellings import DENSE, SPARSE, WIDTH, open_loop, scaled_in_a_loop
 from support import hlo_of
 
 import insitu
@@ -17,13 +17,13 @@ NUMBERS = np.array([3, 4, 3, -1, 0, ROWS - 1, ROWS, -5000, 2**31 - 1, -(2**31), 
 TABLE, VALUES = (rng.standard_normal((n, WIDTH), np.float32) for n in (ROWS, len(NUMBERS)))
 
 
-def report_on(step, values=VALUES):
+def report_on(step, values=VALUES, table=TABLE):
     def fn(table, numbers, values):
         return lax.scan(lambda x, given: (step(x, *given), None), table, (numbers, values))[0]
 
-    executable = insitu.compile(hlo_of(fn, TABLE, NUMBERS, VALUES, donate_argnums=0))
-    (result,) = executable(TABLE.copy(), NUMBERS, values)
-    np.testing.assert_allclose(result, jax.jit(fn)(TABLE, NUMBERS, values), 1e-4, 1e-4)
+    executable = insitu.compile(hlo_of(fn, table, NUMBERS, VALUES, donate_argnums=0))
+    (result,) = executable(table.copy(), NUMBERS, values)
+    np.testing.assert_allclose(result, jax.jit(fn)(table, NUMBERS, values), 1e-4, 1e-4)
     return executable.report
 
 
@@ -45,6 +45,14 @@ def test_only_an_infinite_factor_makes_a_guarded_loop_pass_over_the_array():
     report = report_on(step)
     assert not report.whole_array_work and all(x.frequency.in_branch for x in report.copies)
     report_on(step, np.where(VALUES[4, 0] == VALUES, np.float32(np.inf), VALUES))
+
+
+def test_counts_of_a_loop_of_unknown_length_go_straight_into_their_total():
+    def step(counts, i, _):
+        return counts + open_loop(jnp.zeros_like(counts), i, 1)
+
+    report = report_on(step, table=(9 * TABLE).astype(np.int32))
+    assert not report.whole_array_work and not report.copies
 
 
 def test_a_version_that_is_only_looked_at_is_undone_and_not_copied():

@@ -178,7 +178,7 @@ def test_a_costly_array_is_still_made_before_a_loop():
 
 
 @pytest.mark.parametrize(
-    ("line", "cuts"),
+    ("line", "splits"),
     [
         ("f32[24] reshape(x)", [(0, (0,), 4)]),
         ("f32[2,2,6] reshape(x)", [(0, (0,), 2), (2, (1,), 6)]),
@@ -195,7 +195,7 @@ def test_a_costly_array_is_still_made_before_a_loop():
         ),
     ],
 )
-def test_cuts_follow_from_the_index_rules(line, splits):
+def test_splits_follow_from_the_index_rules(line, splits):
     module = parse(f"""
     add {{
       a = f32[] parameter(0)

@@ -290,6 +290,13 @@ def test_work_the_size_of_a_slice_is_not_flagged(step):
     assert insitu.explain(lambda x: lax.fori_loop(0, 500, step, x), X).whole_array_work == []
 
 
+def test_the_wide_outputs_of_a_short_scan_are_not_flagged():
+    def fn(rows):
+        return lax.scan(lambda x, row: (x + row, (jnp.sin(x), x * row)), rows[0], rows)
+
+    assert insitu.explain(fn, np.ones((10, 180), np.float32)).whole_array_work == []
+
+
 def test_report_says_what_fills_the_scratch():
     def gram(x):
         pairs = jnp.tanh(x[:, None] * x)

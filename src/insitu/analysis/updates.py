@@ -74,6 +74,11 @@ def previous_version(x: Instruction, usually: bool = False) -> Instruction | Non
     return None if number is None else x.operands[0].operands[number]
 
 
+def target_of(step: Instruction) -> tuple[Instruction, int]:
+    """The instruction that makes a version, and the number of the operand that it changes."""
+    return (step.operands[0], operand_behind(step) or 0) if control_of(step) else (step, 0)
+
+
 def versions(
     x: Instruction, through_control: bool = True, usually: bool = False
 ) -> Iterator[Instruction]:

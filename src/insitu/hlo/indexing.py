@@ -42,6 +42,18 @@ class Windows:
     def batch_axes(self) -> Dims:
         return other_axes(len(self.window_axes) + len(self.indices_axes), self.window_axes)
 
+    @property
+    def stepping_first(self) -> Dims:
+        """`indices_axes`, led by those that run in step with the operand, in its order."""
+        pairs = sorted(zip(self.operand_batching, self.indices_batching, strict=True))
+        return tuple(dict.fromkeys([*(axis for _, axis in pairs), *self.indices_axes]))
+
+    @property
+    def batch_first(self) -> Dims:
+        """The windowed array's axes for `stepping_first`, and then its `window_axes`."""
+        batch = (self.batch_axes[self.indices_axes.index(axis)] for axis in self.stepping_first)
+        return *batch, *self.window_axes
+
     def attributes(self, opcode: str) -> Attributes:
         """Those of a gather or a scatter with these windows."""
         names = _GATHER_NAMES if opcode == "gather" else _SCATTER_NAMES

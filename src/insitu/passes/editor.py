@@ -178,6 +178,12 @@ class Editor(TidyBuilder):
             if user in self.users and not new.keys().isdisjoint(user.operands):
                 self.set_operands(user, [new.get(x, x) for x in user.operands])
 
+    def hand_on(self, old: Instruction, new: Instruction, kept: Code = ()) -> None:
+        """Replace an array and its reshapes, except in what is `kept` and what `new` needs."""
+        for user, view in self.uses(old) if old in self.users else ():
+            if user not in kept and not self.depends(new, user):
+                self.substitute([user], {view: self.reshape(new, view.shape.dims)})
+
     def attach(self, *values: Instruction) -> None:
         """Make new instructions part of the computation, before anything uses them."""
         self.has_edited = self._is_unordered = True

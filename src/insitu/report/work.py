@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from insitu.analysis.access import outputs_of
 from insitu.analysis.loops import has_bodies, state_size, trip_count, usual_bodies
 from insitu.analysis.registers import is_small, is_view, written_parts
-from insitu.analysis.stacks import stacked_outputs
 from insitu.analysis.subsets import FRACTION
 from insitu.hlo import Computation, Instruction, Kind, Shape, kind_of
 from insitu.hlo.ops import READS
@@ -67,10 +66,26 @@ def _steps(computation: Computation, around: Nesting) -> Iterator[tuple[Instruct
 
 
 def _carried(loop: Instruction) -> list[Shape]:
-    """A scan's outputs do not count: each row is written once."""
-    outputs = {output.index for output in stacked_outputs(loop)}
+    outputs = set(_outputs(loop))
     state = (x.shape for n, x in enumerate(loop.operands[: state_size(loop)]) if n not in outputs)
     return sorted({x for x in state if x.size >= MIN_ELEMENTS}, key=lambda x: (-x.bytes, str(x)))
+
+
+def _outputs(loop: Instruction) -> Iterator[int]:
+    """Of a scan. Nothing reads one, and all the steps together write no more than its size."""
+    body, condition = loop.attrs["body"], loop.attrs["condition"]
+    users, trips = body.users() | condition.users(), trip_count(loop) or math.inf
+    for n, (old, new) in enumerate(zip(body.parameters, body.root.operands, strict=False)):
+        maker = new.operands[0] if new.opcode == "get-tuple-element" else new
+        if users[old] != [maker] or users[new] != [body.root] or users[condition.parameters[n]]:
+            continue
+        target, readers = old, [maker]
+        if maker.opcode == "fusion":
+            target = (kernel := maker.called[0]).parameters[maker.operands.index(old)]
+            readers = kernel.users()[target]
+        updates = [x for x in _updates_in(maker) if x.operands[0] is target]
+        if updates and readers == updates and _visited(updates[0])[0][1] * trips <= old.shape.size:
+            yield n
 
 
 def _visited(inst: Instruction) -> list[tuple[Shape, int]]:

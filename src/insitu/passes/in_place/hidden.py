@@ -17,6 +17,7 @@ from insitu.analysis.updates import (
     elements_written,
     is_few,
     previous_version,
+    target_of,
     versions,
     versions_inside,
 )
@@ -113,15 +114,19 @@ def _expose(b: Editor, update: HiddenUpdate) -> bool:
         return root not in b.users
     if not is_few(elements_written(*apart, *chain[:-1]), root.shape):
         return False
-    return any(hoist_writes(b, x) for x in apart[::-1]) if apart else read_undone(b, later, chain)
+    is_hoisted = any(hoist_writes(b, x, first) for x in apart[::-1])
+    return is_hoisted if apart else read_undone(b, later, chain)
 
 
-def _start_from(b: Editor, result: Instruction, total: Instruction) -> None:
-    """Make each branch of a case add its result to an array."""
+def _start_from(b: Editor, result: Instruction, zeros: Instruction) -> None:
+    """Make each branch of a case start from these zeros, or else add its result to them."""
     case, index = result.operands[0], result.attrs["index"]
-    number = pass_in(b, case, total)
-    for branch in case.called:
+    number = pass_in(b, case, zeros)
+    for branch, (*steps, start) in zip(case.called, versions_inside(result), strict=True):
         with b.inside(branch) as inner:
-            new, term = branch.parameters[number], branch.root.operands[index]
-            new = new if splat_value(term) == 0 else inner.op("add", new, term)
-            inner.set_operand(branch.root, index, new)
+            given, term = branch.parameters[number], branch.root.operands[index]
+            if steps and splat_value(start) == 0:
+                inner.set_operand(*target_of(steps[-1]), inner.reshape(given, start.shape.dims))
+            else:
+                new = given if splat_value(term) == 0 else inner.op("add", given, term)
+                inner.set_operand(branch.root, index, new)

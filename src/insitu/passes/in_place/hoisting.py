@@ -17,24 +17,38 @@ from insitu.passes.editor import Editor
 from insitu.passes.in_place.journals import journal
 from insitu.passes.in_place.places import Place, Write, place_of, write_of, written
 from insitu.passes.in_place.reading import read_at
-from insitu.passes.patterns import without_reshapes
+from insitu.passes.patterns import splat_value, without_reshapes
 
 
-def hoist_writes(b: Editor, result: Instruction) -> bool:
-    """If a loop also reads the array, it gets one in which only what it touches is filled in."""
+def hoist_writes(b: Editor, result: Instruction, spare: Instruction | None = None) -> bool:
+    """If a loop also reads the array, it gets one in which only what it touches is filled in.
+
+    For a loop that starts from a fill, that is the `spare` one, which is then restored.
+    """
     control, number, b.origin = result.operands[0], operand_behind(result), result.origin
     steps = list(_steps(result))
     if number is None or any(_is_read_whole(c, x) for c, x in steps):
         return False
     before, controls = control.operands[number], [control, *(control_of(x) for _, x in steps)]
-    if any(x and x.opcode == "loop" for x in controls) and not has_effect(control):
-        if places := _touched_in_advance(b, control, result.attrs["index"], number):
-            filled = (Write(place, read_at(b, place, before)) for place in places)
-            b.set_operand(control, number, written(b, b.undefined(before.shape), filled))
+    is_loop = any(x and x.opcode == "loop" for x in controls) and not has_effect(control)
+    places = _touched_in_advance(b, control, result.attrs["index"], number) if is_loop else []
+    spare = spare if places and spare and _can_lend(b, spare, control, before) else None
+    if places:
+        filled = (Write(place, read_at(b, place, before)) for place in places)
+        start = b.reshape(spare, before.shape.dims) if spare else b.undefined(before.shape)
+        b.set_operand(control, number, written(b, start, filled))
     adds = all(addend_of(c, x) for c, x in steps if is_update(x))
     after = written(b, before, journal(b, result, partial(_entry, adds)))
     b.replace(result, b.reshape(after, result.shape.dims))
+    if spare:
+        b.hand_on(spare, written(b, result, (Write(x, x.take(b, spare)) for x in places)))
     return True
+
+
+def _can_lend(b: Editor, x: Instruction, control: Instruction, like: Instruction) -> bool:
+    is_alike = (x.shape.size, x.shape.dtype) == (like.shape.size, like.shape.dtype)
+    is_apart = not b.depends(x, control) and all(user is not control for user, _ in b.uses(x))
+    return is_alike and is_apart and splat_value(like) is not None
 
 
 def _steps(result: Instruction) -> Iterator[tuple[Editor, Instruction]]:

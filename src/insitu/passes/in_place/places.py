@@ -145,7 +145,7 @@ def write_of(b: Editor, update: Instruction) -> Write:
     place = place_of(b, update)
     if update.opcode != "scatter":
         return Write(place, update.operands[1])
-    values = b.transpose(update.operands[2], _batch_first(windows_of(update)))
+    values = b.transpose(update.operands[2], windows_of(update).batch_first)
     return Write(place, b.reshape(values, place.dims), way_of(update) or SET)
 
 
@@ -153,7 +153,7 @@ def as_result_of(b: Editor, read: Instruction, values: Instruction) -> Instructi
     """The values at a read's place, with their axes as the read gives them."""
     if read.opcode != "gather":
         return values
-    order = _batch_first(windows_of(read))
+    order = windows_of(read).batch_first
     values = b.reshape(values, (read.shape.dims[axis] for axis in order))
     return b.transpose(values, map(order.index, range(len(order))))
 
@@ -165,7 +165,7 @@ def place_of(b: Editor, inst: Instruction) -> Place:
         return Place(whole, window[1], tuple(starts))
     w, indices, drops = windows_of(inst), inst.operands[1], inst.opcode == "scatter"
     sizes = w.sizes((inst.operands[2] if drops else inst).shape.dims)
-    order, batching = _indices_order(w), tuple(sorted(w.operand_batching))
+    order, batching = w.stepping_first, tuple(sorted(w.operand_batching))
     boxes = math.prod(indices.shape.dims[axis] for axis in order[len(batching) :])
     batch = (*(whole[axis] for axis in batching), boxes)
     vectors = b.transpose(indices, order + other_axes(w.indices_rank, order))
@@ -173,16 +173,6 @@ def place_of(b: Editor, inst: Instruction) -> Place:
     given = {axis: b.reshape(column(n, n + 1), batch) for n, axis in enumerate(w.start_axes)}
     every = tuple(map(given.get, range(len(whole))))
     return Place(whole, sizes, every, batch, batching, drops, inst.attrs.get("in_order", False))
-
-
-def _batch_first(w: Windows) -> Dims:
-    """The axes of a gather's result or a scatter's updates, in a place's order."""
-    return *(w.batch_axes[w.indices_axes.index(a)] for a in _indices_order(w)), *w.window_axes
-
-
-def _indices_order(w: Windows) -> Dims:
-    stepping = [n for _, n in sorted(zip(w.operand_batching, w.indices_batching, strict=True))]
-    return *stepping, *(axis for axis in w.indices_axes if axis not in stepping)
 
 
 def merged(b: Editor, places: Iterable[Place]) -> list[Place]:

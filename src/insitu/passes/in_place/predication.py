@@ -15,8 +15,8 @@ from insitu.analysis.updates import (
     Versions,
     elements_written,
     is_few,
-    operand_behind,
     since_common_version,
+    target_of,
     versions,
 )
 from insitu.hlo import Instruction
@@ -26,7 +26,7 @@ from insitu.hlo.shape import Dims
 from insitu.passes.control import pass_in
 from insitu.passes.editor import Editor
 from insitu.passes.in_place.guarded import guard_updates, guarded
-from insitu.passes.in_place.taint import Operand, Taint, batch_axes, takers
+from insitu.passes.in_place.taint import Taint, batch_axes, takers
 from insitu.passes.patterns import without_ones
 from insitu.passes.tidy import compact
 
@@ -78,22 +78,17 @@ def _sides(b: Editor, select: Instruction) -> tuple[Versions, Versions] | None:
     return found[1:] if is_few(sum(known), select.shape) else None
 
 
-def _target_of(step: Instruction) -> Operand:
-    """The instruction that makes a version, and the number of the operand that it changes."""
-    return (step.operands[0], operand_behind(step) or 0) if control_of(step) else (step, 0)
-
-
 def _can_take_turns(b: Editor, choices: _Choices) -> bool:
     """Whether each version belongs to one side, and the first sides never wait for the second."""
     firsts, seconds = ([x for sides in choices.values() for x in sides[n]] for n in (0, 1))
     lasts = [x for xs, _ in choices.values() for x in xs[-1:]]
-    is_late = any(b.depends(x, _target_of(y)[0]) for x in lasts for y in seconds)
+    is_late = any(b.depends(x, target_of(y)[0]) for x in lasts for y in seconds)
     return len({*firsts, *seconds}) == len(firsts) + len(seconds) and not is_late
 
 
 def _taint(b: Editor, choices: _Choices, side: int) -> Taint:
     axes, select = {x: compact(x.operands[0])[1] for x in choices}, next(iter(choices))
-    seeds = {_target_of(step): axes[x] for x, sides in choices.items() for step in sides[side]}
+    seeds = {target_of(step): axes[x] for x, sides in choices.items() for step in sides[side]}
     return Taint(b, takers(b, select, side + 1, axes[select]), seeds)
 
 
@@ -117,7 +112,7 @@ def _masked(
     b: Editor, step: Instruction, target: Instruction, mask: Instruction, axes: Dims, taint: Taint
 ) -> Instruction:
     """Make a version from `target`, changed only where the mask is true."""
-    b.origin, (maker, number), dims = step.origin, _target_of(step), step.shape.dims
+    b.origin, (maker, number), dims = step.origin, target_of(step), step.shape.dims
     if maker is step:
         b.replace(step, new := guarded(b, step, target, b.broadcast(mask, dims, axes)))
         return new

@@ -40,10 +40,8 @@ def _widen_one(b: Editor, update: HiddenUpdate) -> bool:
             if not is_known or not _is_view(place, result, array):
                 return False
             later = {x for x, *_ in hopeful.visits(root, base) if not b.depends(control, x)}
-            after = _pass_whole_array(b, result, place, array)
-            for user, x in b.uses(stored) if stored in b.users else ():
-                if user in later and not b.depends(after, user):
-                    b.substitute([user], {x: b.reshape(after, x.shape.dims)})
+            kept = {user for user, _ in b.uses(stored)} - later
+            b.hand_on(stored, _pass_whole_array(b, result, place, array), kept)
             return True
     return False
 
