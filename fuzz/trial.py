@@ -207,7 +207,7 @@ def check_program(hlo, expected, seed, make_backend=some_cpu):
 
 
 def _whole_array_work(report, module):
-    found = [*report.whole_array_work, *report.copies]
+    found = [*report.whole_array_work, *(x for x in report.copies if not x.frequency.in_fallback)]
     whole = [x for x in found if x.bytes * 8 > module.argument_shapes[0].bytes]
     return whole and f"whole-array work: {whole[0].headline}. {whole[0].reason}"
 

@@ -43,8 +43,17 @@ def test_only_an_infinite_factor_makes_a_guarded_loop_pass_over_the_array():
         return jnp.maximum(x, scaled_in_a_loop(x, i, u))
 
     report = report_on(step)
-    assert not report.whole_array_work and all(x.frequency.in_branch for x in report.copies)
+    assert not report.whole_array_work and all(x.frequency.in_fallback for x in report.copies)
+    assert "only for unusual inputs" in str(report)
     report_on(step, np.where(VALUES[4, 0] == VALUES, np.float32(np.inf), VALUES))
+
+
+def test_strict_accepts_a_copy_that_only_an_infinite_factor_needs():
+    def fn(x):
+        return lax.fori_loop(0, 9, lambda i, x: jnp.maximum(x, scaled_in_a_loop(x, i, x[i])), x)
+
+    assert any(copy.in_loop for copy in insitu.explain(fn, TABLE).copies)
+    insitu.jit(fn, copies="strict")(TABLE)
 
 
 def test_counts_of_a_loop_of_unknown_length_go_straight_into_their_total():

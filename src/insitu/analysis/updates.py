@@ -90,8 +90,8 @@ def versions(
         version = None if is_last else previous_version(version, usually)
 
 
-def first_version(x: Instruction) -> Instruction:
-    *_, first = versions(x)
+def first_version(x: Instruction, usually: bool = False) -> Instruction:
+    *_, first = versions(x, usually=usually)
     return first
 
 

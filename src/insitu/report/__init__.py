@@ -80,7 +80,7 @@ def report_on(program: Program, stack_bytes: int, arguments: Sequence[Argument] 
 
 def refuse(report: Report, copies: str) -> None:
     """What `copies="error"` and `copies="strict"` do."""
-    if in_loops := [copy for copy in report.copies if copy.in_loop]:
+    if in_loops := [x for x in report.copies if x.in_loop and not x.frequency.in_fallback]:
         raise Error("\n\n".join(["a loop has to copy an array", *_grouped(in_loops)]))
     if copies == "strict" and (work := report.whole_array_work):
         message = "a loop's step does work the size of an array that it carries"

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from insitu.analysis.loops import state_size
+from insitu.analysis.loops import state_size, usual_bodies
 from insitu.hlo import Instruction
+from insitu.hlo.ir import instructions_under
 from insitu.memory.buffers import Space
 from insitu.memory.ordering import Cause, Conflict
 from insitu.report.facts import Argument, Copy, Line
@@ -60,7 +61,7 @@ def _explain(
     return Copy(
         copy.shape.bytes,
         str(copy.shape),
-        frequency_in(around),
+        frequency_in(around, any(_is_in_fallback(copy, control) for control in around)),
         need.reason,
         need.advice,
         overwritten.source or need.line.source or made.source,
@@ -68,6 +69,10 @@ def _explain(
         overwritten,
         need.line,
     )
+
+
+def _is_in_fallback(inst: Instruction, control: Instruction) -> bool:
+    return inst in instructions_under(*set(control.called) - set(usual_bodies(control)))
 
 
 def _made(history: History, arguments: Sequence[Argument], array: Instruction) -> Line:

@@ -45,6 +45,7 @@ class Frequency:
     loops: tuple[str, ...] = ()  # the place of each loop around it, outermost first
     count: int | None = 1
     in_branch: bool = False
+    in_fallback: bool = False  # a branch for factors that are not finite, or indices out of range
 
     def __str__(self) -> str:
         times = "on every iteration"
@@ -52,6 +53,7 @@ class Frequency:
             times = "once" if self.count == 1 else f"{self.count:,} times"
         if self.in_branch:
             times = "whenever its branch runs" if self.count is None else f"at most {times}"
+        times = "only for unusual inputs" if self.in_fallback else times
         return times + (f", in the loop at {shortened(self.loops[-1])}" if self.loops else "")
 
 

@@ -34,7 +34,7 @@ def _may_keep(b: Editor, select: Instruction) -> bool:
     """Whether it chooses between a carried array and another that takes no computing."""
     if select.shape.size < MIN_ELEMENTS or not is_large(select.shape):
         return False
-    others = [x.opcode for x in select.operands[1:] if first_version(x) not in b.owned]
+    others = [x.opcode for x in select.operands[1:] if first_version(x, True) not in b.owned]
     return others in ([], ["broadcast"], ["parameter"], ["constant"])
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from insitu.analysis.registers import is_large
 from insitu.analysis.subsets import modest_bounds, size_of, subsets_where
 from insitu.analysis.summaries import Summaries, has_index_rule, whole_array
-from insitu.analysis.updates import is_few, is_update, reads_little
+from insitu.analysis.updates import is_few, is_update
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.algebra import Index, any_index, flattened
 from insitu.hlo.shape import Dims
@@ -24,6 +24,7 @@ from insitu.passes.in_place.chains import alike_descendants, can_take_over, is_s
 from insitu.passes.in_place.guarded import guard_updates
 from insitu.passes.in_place.places import Place, Write, merged, written
 from insitu.passes.in_place.reading import Scratch, place_around, read_at
+from insitu.passes.in_place.sinking import elements_read
 from insitu.passes.patterns import splat_value, without_reshapes
 from insitu.passes.tidy import compact
 
@@ -136,7 +137,8 @@ def dying(b: Editor, top: Instruction, base: Instruction | None) -> set[Instruct
             continue
         if kind_of(x) is Kind.REDUCTION and whole_array(b.summaries.of(x).base, x.shape.dims) is x:
             continue
-        if all(user in found or reads_little(user, x) for user in b.users.get(x, ())):
+        counts = (elements_read(user, x) for user in b.users.get(x, ()) if user not in found)
+        if all(count is not None and is_few(count, x.shape) for count in counts):
             found.add(x)
             pending += x.operands
     return found
