@@ -35,7 +35,7 @@ def test_random_program_that_rounds(seed):
     check_program(*rounding_program(seed), seed)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 1793, 3467, 4180, 12351, 13211, 30338])
 def test_random_spelling_of_a_sparse_step(seed):
     check_program(*sparse_program(seed), seed)
 

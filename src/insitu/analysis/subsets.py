@@ -83,6 +83,9 @@ def modest_bounds(dtype: DType) -> Bounds:
 def _cases(test: Expr) -> list[Expr]:
     """Conjunctions of bounds, of which one holds wherever the test does."""
     if test.build is both:
+        flags = {x: number(int(x is y)) for y in test.args for x in (y, ~y) if x.build is load}
+        if flags:  # They hold in the other parts too.
+            return _cases(substituted(test, flags))
         cases = [number(1)]
         for options in sorted(map(_cases, test.args), key=len):
             joined = [x for pair in product(cases, options) if (x := both(*pair)).number != 0]

@@ -77,10 +77,9 @@ def _pays_inside(b: Editor, x: Instruction, bodies: list[tuple[Instruction, Inst
         return False
     if is_update(x):
         return not bodies or _would_copy(b, x)
-    if x.opcode == "transpose" and keeps_runs(x) and source.opcode == "parameter":
-        if not b.can_overwrite(source):
-            return True
-    return MIN_UNREAD * sum(filter(None, counts)) <= x.shape.size
+    is_input = source.opcode == "parameter" and not b.can_overwrite(source)
+    is_free = x.opcode == "transpose" and keeps_runs(x) and is_input
+    return is_free or MIN_UNREAD * sum(filter(None, counts)) <= x.shape.size
 
 
 def keeps_runs(transpose: Instruction) -> bool:
