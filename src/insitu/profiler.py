@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from insitu.analysis.cost import terms_of
+from insitu.analysis.registers import written_parts
 from insitu.codegen.timings import MAX_EVENTS, Timings
-from insitu.hlo import Instruction
+from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.frames import shortened
 from insitu.hlo.shape import Array
 from insitu.runtime import thunks as t
@@ -23,7 +24,6 @@ from insitu.runtime.summaries import commonest, summarise, work_of
 TABLE_ROWS = 30
 
 _READ_PART = ("slice", "dynamic-slice", "gather")
-_UPDATES = {"dynamic-update-slice": 1, "scatter": -1}  # with the operand that says how much
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,8 @@ def _bytes(thunk: t.Thunk, work: list[Instruction]) -> int:
     total = sum(buffer.size for buffer in (*thunk.operands, *thunk.results))
     parts: Counter[Instruction] = Counter()
     for inst in work:
-        if inst.opcode in _UPDATES:
-            parts[inst] = parts[inst.operands[0]] = inst.operands[_UPDATES[inst.opcode]].shape.bytes
+        if kind_of(inst) is Kind.UPDATE:
+            parts[inst] = parts[inst.operands[0]] = written_parts(inst)[-1].shape.bytes
         elif inst.opcode in _READ_PART and inst.operands[0].opcode == "parameter":
             parts[inst.operands[0]] += inst.shape.bytes
     return max(total - sum(max(x.shape.bytes - part, 0) for x, part in parts.items()), 0)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from insitu.analysis.loops import integer_value
 from insitu.analysis.registers import is_small, written_parts
 from insitu.hlo import Computation, Instruction, Kind, kind_of
-from insitu.hlo.ops import READS
+from insitu.hlo.ops import READS, writes_slice
 from insitu.hlo.shape import Dims
 
 Window = tuple[tuple[Instruction | int, ...], Dims]
@@ -44,7 +44,7 @@ def window_of(inst: Instruction) -> Window | None:
         return tuple(r.start for r in inst.attrs["slice"]), inst.shape.dims
     if inst.opcode == "dynamic-slice":
         given, sizes = inst.operands[1:], inst.shape.dims
-    elif inst.opcode == "dynamic-update-slice":
+    elif writes_slice(inst):
         given, sizes = inst.operands[2:], inst.operands[1].shape.dims
     else:
         return None
@@ -104,7 +104,7 @@ def reads_in_step(body: Computation, number: int) -> bool:
         places = [n for n, operand in enumerate(step.operands) if operand in derived]
         if places and keeps_position(step):
             derived.add(step)
-        elif places and not (step.opcode == "dynamic-update-slice" and places == [1]):
+        elif places and not (writes_slice(step) and places == [1]):
             if not (row_length(step) and places == [0]):
                 return False
     return True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from insitu.analysis.loops import progressions, trip_count
 from insitu.analysis.registers import is_large
 from insitu.hlo import Instruction
+from insitu.hlo.ops import writes_slice
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Output:
 def stacked_outputs(loop: Instruction) -> Iterator[Output]:
     body, condition = loop.attrs["body"], loop.attrs["condition"]
     results = enumerate(body.root.operands)
-    updates = {n: x for n, x in results if x.opcode == "dynamic-update-slice" and is_large(x.shape)}
+    updates = {n: x for n, x in results if writes_slice(x) and is_large(x.shape)}
     trips = trip_count(loop) if updates else None
     if not trips:
         return

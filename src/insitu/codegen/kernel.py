@@ -18,6 +18,7 @@ from insitu.codegen.values import Value
 from insitu.hlo import Instruction
 from insitu.hlo.indexing import scatter_operands, windows_of
 from insitu.hlo.ir import reachable
+from insitu.hlo.ops import writes_slice
 from insitu.hlo.shape import PRED, S64, U64, Dims
 
 Outputs = dict[Instruction, Memory]
@@ -84,7 +85,7 @@ def store_outputs(e: Elements, outputs: Outputs, index: Index) -> None:
     stores = []
     for output, result in outputs.items():
         place = index.reshaped(visited_dims(output))
-        if output.opcode == "dynamic-update-slice":
+        if writes_slice(output):
             value = e.at(output.operands[1], place)
             place = written_place(e, output, place)
         else:

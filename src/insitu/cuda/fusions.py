@@ -14,6 +14,7 @@ from insitu.codegen.memory import Memory
 from insitu.cuda.tasks import BLOCK, Task
 from insitu.cuda.threads import WARP, Team
 from insitu.hlo import OPS, Computation, Instruction
+from insitu.hlo.ops import writes_slice
 from insitu.hlo.shape import Dims
 from insitu.runtime.thunks import OperationThunk
 
@@ -81,7 +82,7 @@ def in_step_with(root: Instruction) -> list[Instruction]:
     """What a kernel computes at the very index that it is visiting."""
     found = [root]
     for inst in found:
-        operands = inst.operands[1:2] if inst.opcode == "dynamic-update-slice" else []
+        operands = inst.operands[1:2] if writes_slice(inst) else []
         found += [
             x for x in (inst.operands if keeps_position(inst) else operands) if x not in found
         ]

@@ -16,6 +16,7 @@ from insitu.codegen.values import Value
 from insitu.cuda.tasks import Task, Words
 from insitu.cuda.threads import WORD_BYTES, Team
 from insitu.hlo import Instruction
+from insitu.hlo.ops import writes_slice
 from insitu.memory.buffers import Buffer
 from insitu.passes.patterns import without_reshapes
 from insitu.runtime.thunks import OperationThunk, buffer_uses
@@ -72,7 +73,7 @@ def routine_windows(thunk: OperationThunk) -> tuple[list[Window], list[Window]]:
     if routine is thunk.instruction:
         return [*map(Window.whole, thunk.operands)], results
     for number, output in enumerate(thunk.instruction.called[0].root.operands):
-        if output.opcode == "dynamic-update-slice":
+        if writes_slice(output):
             results[number] = _window(thunk, written_view(output))
     return [_window(thunk, view_of(x)) for x in routine.operands], results
 
@@ -80,7 +81,7 @@ def routine_windows(thunk: OperationThunk) -> tuple[list[Window], list[Window]]:
 def copied_windows(thunk: OperationThunk) -> tuple[Window, Window] | None:
     """The target and the source, if a fusion does no more than copy one to the other."""
     root = without_reshapes(thunk.instruction.called[0].root)
-    is_update = root.opcode == "dynamic-update-slice"
+    is_update = writes_slice(root)
     views = [view_of(root.operands[1]), written_view(root)] if is_update else [view_of(root)]
     given = (x for view in views for x in (view.base, *(start.place for start in view.starts)))
     if not all(x.opcode == "parameter" for x in given) or not all(x.is_contiguous for x in views):

@@ -114,6 +114,9 @@ class Builder:
     def dynamic_slice(self, x: Instruction, starts: Values, sizes: Iterable[int]) -> Instruction:
         return self.op("dynamic-slice", x, *starts, dynamic_slice_sizes=tuple(sizes))
 
+    def with_slice(self, x: Instruction, new: Instruction, *starts: Instruction) -> Instruction:
+        return self.op("dynamic-update-slice", x, new, *starts)
+
     def row(self, stack: Instruction, at: Instruction) -> Instruction:
         dims = stack.shape.dims[1:]
         return self.reshape(

@@ -354,6 +354,11 @@ def kind_of(inst: Instruction) -> Kind:
     return OPS[inst.opcode].kind
 
 
+def writes_slice(inst: Instruction) -> bool:
+    """Whether it is its first operand, with its second in one box that starts at the others."""
+    return inst.opcode == "dynamic-update-slice"
+
+
 def has_effect(inst: Instruction) -> bool:
     """Whether the instruction, or anything that it calls, does more than give a result."""
     op = OPS[inst.opcode]

@@ -31,7 +31,7 @@ from insitu.analysis.views import is_strided
 from insitu.hlo import OPS, Builder, Computation, Instruction, Kind, Module, kind_of
 from insitu.hlo.attributes import Attributes
 from insitu.hlo.indexing import windows_of
-from insitu.hlo.ops import PRODUCTS, overwritten_operands
+from insitu.hlo.ops import PRODUCTS, overwritten_operands, writes_slice
 from insitu.machine import Caches
 from insitu.passes.editor import Editor
 from insitu.passes.patterns import without_reshapes
@@ -103,7 +103,7 @@ def _same_position(inst: Instruction, number: int, access: _Access) -> _Access |
     if inst.opcode == "gather" and number == 1 and inst.attrs["index_vector_dim"] == rank:
         is_pointwise = len(dims) == rank + 1 and dims[:-1] == inst.shape.dims
         return replace(access, whole_rows=dims[-1] > 1) if is_pointwise else None
-    is_written = inst.opcode == "dynamic-update-slice" and number == 1
+    is_written = writes_slice(inst) and number == 1
     return access if keeps_position(inst) or is_written else None
 
 

@@ -12,7 +12,7 @@ from insitu.analysis.registers import is_large
 from insitu.analysis.views import view_of
 from insitu.hlo import Builder, Instruction, Kind, Module, kind_of
 from insitu.hlo.collectives import COLLECTIVES
-from insitu.hlo.ops import has_effect, overwritten_operands
+from insitu.hlo.ops import has_effect, overwritten_operands, writes_slice
 from insitu.passes.editor import Editor
 from insitu.passes.patterns import without_reshapes
 from insitu.passes.stages import run_stages
@@ -64,7 +64,7 @@ def _may_overwrite(user: Instruction, x: Instruction) -> bool:
 def _update_by(b: Editor, result: Instruction, routine: Instruction) -> Instruction | None:
     """The update that is the only use of a result, if it can be made as early as the routine."""
     found = b.uses(result)
-    if len(found) != 1 or found[0][0].opcode != "dynamic-update-slice":
+    if len(found) != 1 or not writes_slice(found[0][0]):
         return None
     update, view = found[0]
     target, new, *starts = update.operands

@@ -121,4 +121,4 @@ class TidyBuilder(Builder):
 
     def with_row(self, stack: Instruction, at: Instruction, x: Instruction) -> Instruction:
         starts = [at, *[self.index(0)] * x.shape.rank]
-        return self.op("dynamic-update-slice", stack, self.reshape(x, (1, *x.shape.dims)), *starts)
+        return self.with_slice(stack, self.reshape(x, (1, *x.shape.dims)), *starts)

@@ -70,7 +70,7 @@ def _loop(
         new = b.op("add", old, product) if places.keys() & ours.contracting else product
         return [
             b.op("add", at, b.index(1)),
-            b.op("dynamic-update-slice", result, new, *old.operands[1:]),
+            b.with_slice(result, new, *old.operands[1:]),
         ]
 
     invariants = [

@@ -56,7 +56,7 @@ def _listed(b: Builder, mask: Instruction, spare: int) -> Values:
 
     def step(b: Builder, values: Values) -> Values:
         at, places, count, mask, _ = values
-        places = b.op("dynamic-update-slice", places, b.reshape(at, [1]), count)
+        places = b.with_slice(places, b.reshape(at, [1]), count)
         return [
             b.op("add", at, b.index(1)),
             places,

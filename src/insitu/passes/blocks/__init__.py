@@ -168,7 +168,7 @@ class _BlockedLoop:
             b.clone_all(self.in_order(phase.work), values)
             for n, inst in enumerate(exports):
                 one = b.reshape(values[inst], inserted(inst.shape.dims, step_axis(inst.shape), 1))
-                kept[n] = b.op("dynamic-update-slice", kept[n], one, *_corner(b, inst, place))
+                kept[n] = b.with_slice(kept[n], one, *_corner(b, inst, place))
             after = [values[following[n]] for n in phase.state]
             return [b.op("add", place, b.index(1)), *after, *kept]
 

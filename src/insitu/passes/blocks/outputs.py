@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from insitu.analysis.loops import Progression
 from insitu.hlo import Instruction
+from insitu.hlo.ops import writes_slice
 from insitu.passes.blocks.batching import Batch, block_window, stepped_axis
 
 
@@ -14,7 +15,7 @@ def writes_next_row(
     is_fixed: Callable[[Instruction], bool],
     positions: Mapping[Instruction, Progression],
 ) -> bool:
-    if inst.opcode != "dynamic-update-slice":
+    if not writes_slice(inst):
         return False
     target, row, *starts = inst.operands
     return stepped_axis(target, starts, row.shape.dims, is_fixed, positions) is not None
@@ -39,4 +40,4 @@ def with_rows(
     if counted:
         mask = b.broadcast(in_order(counted, 0), sizes, [axis])
         rows = b.select(mask, rows, b.dynamic_slice(target, corner, sizes))
-    return b.op("dynamic-update-slice", target, rows, *corner)
+    return b.with_slice(target, rows, *corner)

@@ -84,7 +84,7 @@ class Cut:
         whole = b.reshape(x, self._unfolded(x.shape.dims, axis, self.count))
         window = b.reshape(window, self._unfolded(x.shape.dims, axis, 1))
         starts = self._starts(b, whole.shape.rank, axis, number)
-        return b.reshape(b.op("dynamic-update-slice", whole, window, *starts), x.shape.dims)
+        return b.reshape(b.with_slice(whole, window, *starts), x.shape.dims)
 
     def _unfolded(self, dims: Dims, axis: int, windows: int) -> Dims:
         """An axis that is cut along its slowest factor stays as it is."""

@@ -15,7 +15,7 @@ import numpy as np
 from insitu.hlo import Builder, Computation, HloError, Instruction, Kind, Module, Shape, kind_of
 from insitu.hlo.attributes import Attributes
 from insitu.hlo.ir import with_callees
-from insitu.hlo.ops import AMONG_DEVICES, PRODUCTS, WITH_BODIES
+from insitu.hlo.ops import AMONG_DEVICES, PRODUCTS, WITH_BODIES, writes_slice
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.expand import complex_math
 from insitu.passes.expand.complex_math import Complex
@@ -136,7 +136,7 @@ class _Splitter:
 
     def updates_interleaved_array(self, inst: Instruction) -> bool:
         """Splitting such an array would be a copy of it."""
-        is_update = inst.opcode == "dynamic-update-slice"
+        is_update = writes_slice(inst)
         return is_update and tuple(self.parts[inst.operands[0]]) in self.wholes
 
     def each_part(self, inst: Instruction, **attrs: Unpack[Attributes]) -> Parts:

@@ -84,7 +84,7 @@ def tile_by_tile(b: Rewriter, inst: Instruction) -> Instruction | None:
             product = _dot(b, inst, tile, weights, left.contracting, right.contracting)
             new = in_group(b.reshape(product, old.shape.dims), along, Term(b, old))
             place = along, start.inst
-        return [stop.inst, b.op("dynamic-update-slice", result, new, *_starts(b, result, *place))]
+        return [stop.inst, b.with_slice(result, new, *_starts(b, result, *place))]
 
     ends = _ends(b, b.convert(sizes, S64))
     last = Term(b, b.reduce("maximum", ends, [0], 0)).apply("minimum", rows).inst

@@ -41,7 +41,7 @@ def along_axis(
         ]
         results = step(b, [*rows, *state[1 + count : kept]])
         written = [
-            b.op("dynamic-update-slice", whole, b.reshape(row, place(whole)[1]), *place(whole)[0])
+            b.with_slice(whole, b.reshape(row, place(whole)[1]), *place(whole)[0])
             for whole, row in zip(state[1:], results[:count], strict=False)
         ]
         return [(counter + 1).inst, *written, *results[count:]]

@@ -64,7 +64,7 @@ def _scatter(b: Builder, inst: Instruction) -> Values:
         (place, counts), terms, arrays = xs[:2], xs[2 : -len(targets)], xs[-len(targets) :]
         olds = [b.reshape(b.dynamic_slice(x, [place], [1]), ()) for x in arrays]
         pairs = zip(arrays, _combined(b, inst, counts, olds, terms), strict=True)
-        return [b.op("dynamic-update-slice", x, b.reshape(new, [1]), place) for x, new in pairs]
+        return [b.with_slice(x, b.reshape(new, [1]), place) for x, new in pairs]
 
     inputs = [_flat(b, x) for x in (*_scattered_places(b, inst), *updates)]
     results = along_axis(b, inputs, [_flat(b, x) for x in targets], [], step)

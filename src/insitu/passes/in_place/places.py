@@ -92,7 +92,7 @@ class Place:
         view = b.reshape(x, self.whole)
         if not self.batch:
             new = values if way == SET else b.map(str(way), self.take(b, x), values)
-            view = b.op("dynamic-update-slice", view, new, *(s or b.index(0) for s in self.starts))
+            view = b.with_slice(view, new, *(s or b.index(0) for s in self.starts))
             return b.reshape(view, x.shape.dims)
         if isinstance(name := way, str):
             scalars = [x.shape.with_dims(())] * 2

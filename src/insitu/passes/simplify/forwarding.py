@@ -6,6 +6,7 @@ from insitu.analysis.access import window_of
 from insitu.analysis.loops import integer_value, state_size, step_of
 from insitu.analysis.registers import is_small
 from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo.ops import writes_slice
 from insitu.passes.rewrite import Rewriter, Rules
 
 
@@ -35,7 +36,7 @@ def carry_last_write(b: Rewriter, inst: Instruction) -> Instruction | None:
 
 
 def _is_read_in_next_step(loop: Instruction, write: Instruction, read: Instruction) -> bool:
-    if write.opcode != "dynamic-update-slice" or write.operands[1].shape != read.shape:
+    if not writes_slice(write) or write.operands[1].shape != read.shape:
         return False
     written, wanted = window_of(write), window_of(read)
     assert written and wanted

@@ -11,6 +11,7 @@ from insitu.analysis.registers import is_small, vectors_in
 from insitu.hlo import OPS, Instruction, Kind, kind_of
 from insitu.hlo.attributes import Range
 from insitu.hlo.indexing import Windows, scatter_operands, windows_of
+from insitu.hlo.ops import writes_slice
 from insitu.hlo.shape import DTYPES, S32, S64, Dims, array_shape
 from insitu.passes.patterns import is_scalar_code, map_scalars, real_axes, without_ones
 from insitu.passes.rewrite import Rewriter, Rules
@@ -49,7 +50,7 @@ def scatter_one_window(b: Rewriter, inst: Instruction) -> Instruction | None:
     new = map_scalars(b, combine, old + [b.reshape(update, sizes) for update in updates])
     fits = _fits(b, starts, sizes, targets[0].shape.dims)  # A window that does not is dropped.
     results = [
-        b.op("dynamic-update-slice", target, b.select(fits, after, before), *starts)
+        b.with_slice(target, b.select(fits, after, before), *starts)
         for target, before, after in zip(targets, old, new, strict=True)
     ]
     return b.op("tuple", *results) if inst.shape.is_tuple else results[0]
@@ -140,7 +141,7 @@ def _clamped(b: Rewriter, start: Instruction, size: int) -> Instruction:
 
 def slice_just_written(_: Rewriter, inst: Instruction) -> Instruction | None:
     x = inst.operands[0]
-    same = x.opcode == "dynamic-update-slice" and window_of(x) == window_of(inst)
+    same = writes_slice(x) and window_of(x) == window_of(inst)
     return x.operands[1] if same else None
 
 

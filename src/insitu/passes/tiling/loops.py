@@ -161,7 +161,7 @@ class TileLoop:
                 new, axis, start = b.reshape(new, (1, *x.shape.dims)), 0, number
             if axis is None:
                 return b.op(self.folds[x], before, new) if x in self.folds else new
-            return b.op("dynamic-update-slice", before, new, *_corner(b, new, axis, start))
+            return b.with_slice(before, new, *_corner(b, new, axis, start))
 
         return [collected(x, before) for x, before in so_far.items()]
 

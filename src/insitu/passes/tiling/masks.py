@@ -277,7 +277,7 @@ class _Window:
         others = [n for n in range(x.shape.rank) if n != axis]
         rest = b.reshape(self.rests[x], (x.shape.dims[n] for n in others))
         rest = b.broadcast(rest, x.shape.dims, others)
-        return b.op("dynamic-update-slice", rest, self.made[x, axis], *corner)
+        return b.with_slice(rest, self.made[x, axis], *corner)
 
     def add_rest(self, inst: Instruction, split: Split) -> None:
         columns, b = self.columns, self.b

@@ -94,7 +94,7 @@ def _scan(
         rows = [Matrix(b, b.reshape(x, (*batch, 1, x.shape.dims[-1]))) for x in taken]
         following, made = step([Matrix(b, x) for x in values[1 : 1 + len(state)]], rows)
         updated = [
-            b.op("dynamic-update-slice", x, b.reshape(row.inst, (1, *x.shape.dims[1:])), *starts)
+            b.with_slice(x, b.reshape(row.inst, (1, *x.shape.dims[1:])), *starts)
             for x, row in zip(values[1 + len(state) : count], made, strict=True)
         ]
         return [b.op("add", values[0], b.index(1)), *(x.inst for x in following), *updated]
