@@ -17,13 +17,12 @@ from insitu.analysis.registers import written_parts
 from insitu.codegen.timings import MAX_EVENTS, Timings
 from insitu.hlo import Instruction, Kind, kind_of
 from insitu.hlo.frames import shortened
+from insitu.hlo.ops import READS
 from insitu.hlo.shape import Array
 from insitu.runtime import thunks as t
 from insitu.runtime.summaries import commonest, summarise, work_of
 
 TABLE_ROWS = 30
-
-_READ_PART = ("slice", "dynamic-slice", "gather")
 
 
 @dataclass(frozen=True)
@@ -141,6 +140,6 @@ def _bytes(thunk: t.Thunk, work: list[Instruction]) -> int:
     for inst in work:
         if kind_of(inst) is Kind.UPDATE:
             parts[inst] = parts[inst.operands[0]] = written_parts(inst)[-1].shape.bytes
-        elif inst.opcode in _READ_PART and inst.operands[0].opcode == "parameter":
+        elif inst.opcode in READS and inst.operands[0].opcode == "parameter":
             parts[inst.operands[0]] += inst.shape.bytes
     return max(total - sum(max(x.shape.bytes - part, 0) for x, part in parts.items()), 0)
