@@ -178,6 +178,13 @@ DENSE = {
         )
     ),
     "view: not put back": lambda x, i, u: x.reshape(2, -1, WIDTH).swapaxes(0, 1).reshape(x.shape),
+    "view: through a longer array": lambda x, i, u: jnp.insert(x, 0, u, 0)[:-1],
+    "read: row by row": lambda x, i, u: x.at[i].set(
+        lax.fori_loop(0, len(x), lambda k, total: total / 2 + x[k], u)
+    ),
+    "write: half, row by row": lambda x, i, u: lax.fori_loop(
+        0, len(x) // 2, lambda k, x: x.at[k].add(u), x
+    ),
     "read: a sum": lambda x, i, u: x.at[i].set(x.mean(0)),
     "queue: read whole": lambda x, i, u: jnp.roll(x, 1, 0).at[0].set((x * n(x)).mean(0) / len(x)),
 }

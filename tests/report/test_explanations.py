@@ -297,6 +297,17 @@ def test_the_wide_outputs_of_a_short_scan_are_not_flagged():
     assert insitu.explain(fn, np.ones((10, 180), np.float32)).whole_array_work == []
 
 
+def test_a_long_loop_that_runs_in_blocks_is_judged_by_its_own_steps():
+    def fn(table, places):
+        def step(x, i):
+            return x.at[i].set(x[i - 1] + jnp.sin(i)), None
+
+        return lax.scan(step, table, places)[0]
+
+    report = insitu.explain(fn, jnp.ones(512), jnp.arange(4096) % 512)
+    assert report.whole_array_work == []
+
+
 def test_report_says_what_fills_the_scratch():
     def gram(x):
         pairs = jnp.tanh(x[:, None] * x)

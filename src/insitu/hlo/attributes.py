@@ -61,7 +61,8 @@ class Notes(TypedDict, total=False):
     in_bounds_dims: Dims  # along which a start needs no clamp
     in_order: bool  # a scatter that stands for writes which the program orders
     consumed_operands: Dims  # that a case's branches may overwrite
-    made_for: Literal["choice", "fallback"]  # a side of a select, or a second one for rare inputs
+    # A case for a select's sides, or with a second for rare inputs. A loop over blocks of steps.
+    made_for: Literal["choice", "fallback", "blocks"]
     independent_steps: bool  # of a loop: each writes its own part of every result, reads no other
     in_registers: bool  # a callout on small arrays
     declared_shapes: tuple[tuple[Shape, ...], tuple[Shape, ...]]  # of a callout, as it was written

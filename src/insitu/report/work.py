@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from insitu.analysis.access import outputs_of
 from insitu.analysis.loops import has_bodies, state_size, trip_count, usual_bodies
 from insitu.analysis.registers import is_small, is_view, written_parts
 from insitu.analysis.subsets import FRACTION
 from insitu.hlo import Computation, Instruction, Kind, Shape, kind_of
-from insitu.hlo.ops import READS
+from insitu.hlo.ops import READS, UPDATES
 from insitu.report.facts import Work
 from insitu.report.places import Nesting, frequency_in, line_of
 from insitu.runtime.program import Program
@@ -39,6 +39,10 @@ _WAYS = {
         "nothing shows that this {} leaves all but a few elements as they are",
         "apply it only to the slice that changes, if the others keep their values",
     ),
+    "walked": (
+        "this loop's steps together read that many elements",
+        "keep its result up to date from the slice that changes, or read only that slice",
+    ),
     "updated": (
         "this loop's steps together write that many elements",
         "update fewer elements in each step of the outer loop",
@@ -52,6 +56,8 @@ def find_whole_array_work(program: Program) -> list[Work]:
         for array in _carried(loop) if loop.opcode == "loop" else ():
             for body in loop.called:
                 for inst, inside in _steps(body, (*around, loop)):
+                    if inst.opcode == "loop" and inside[-1].attrs.get("made_for") == "blocks":
+                        continue  # Its steps are the program's own.
                     if inst not in found and (visit := _whole_visit(inst, array)):
                         found[inst] = _work(loop, array, inside, *visit)
     return sorted(dict.fromkeys(found.values()), key=lambda work: -work.bytes)
@@ -90,10 +96,9 @@ def _outputs(loop: Instruction) -> Iterator[int]:
 
 def _visited(inst: Instruction) -> list[tuple[Shape, int]]:
     """The arrays that an operation makes or reads, each with how many of its elements."""
-    if kind_of(inst) is Kind.UPDATE:
-        return [(inst.operands[0].shape, written_parts(inst)[0].shape.size)]
-    if inst.opcode in READS:
-        return [(inst.operands[0].shape, inst.shape.size)]
+    if kind_of(inst) is Kind.UPDATE or inst.opcode in READS:
+        part = (inst if inst.opcode in READS else written_parts(inst)[0]).shape
+        return [(inst.operands[0].shape, part.size), (part, part.size)]
     shapes = [leaf for x in (inst, *inst.operands) for _, leaf in x.shape.leaves()]
     return [(shape, shape.size) for shape in shapes]
 
@@ -110,17 +115,9 @@ def _is_whole(shape: Shape, count: int, array: Shape) -> bool:
 def _whole_visit(inst: Instruction, array: Shape) -> tuple[Instruction, str] | None:
     """The operation to blame, and its way."""
     if inst.opcode == "loop":
-        updates = (
-            x
-            for x, around in _steps(inst.attrs["body"], ())
-            for x in _updates_in(x)
-            if all(y.opcode == "case" for y in around)
-        )
-        written = sum(
-            count for x in updates for shape, count in _visited(x) if shape.size == array.size
-        )
-        is_long = written * (trip_count(inst) or 0) >= array.size > FRACTION * written
-        return (inst, "updated") if is_long else None
+        for way, opcodes in (("updated", UPDATES), ("walked", READS)):
+            if FRACTION * _touched(inst, array, opcodes) >= array.size:
+                return inst, way
     if kind_of(inst) is Kind.STRUCTURE or has_bodies(inst) or is_view(inst):
         return None
     steps = _made_whole(inst.called[0]) if inst.opcode == "fusion" else [inst]
@@ -139,6 +136,17 @@ def _whole_visit(inst: Instruction, array: Shape) -> tuple[Instruction, str] | N
         if sized
         else (whole[-1], "moved")
     )
+
+
+def _touched(loop: Instruction, array: Shape, opcodes: Collection[str]) -> int:
+    """By all of a loop's small reads or writes of such an array, if their number is known."""
+    total = 0
+    for step, around in _steps(loop.attrs["body"], (loop,)):
+        for x in _made_whole(step.called[0]) if step.opcode == "fusion" else [step]:
+            if x.opcode in opcodes and x.operands[0].shape.size == array.size:
+                count, runs = _visited(x)[0][1], frequency_in(around).count or 0
+                total += count * runs if FRACTION * count < array.size else 0
+    return total
 
 
 def _updates_in(inst: Instruction) -> list[Instruction]:

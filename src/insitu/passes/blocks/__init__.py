@@ -101,6 +101,7 @@ class _BlockedLoop:
         state = [b.index(0), *(results[n] for n in self.carried)]
         constants = [self.loop.operands[n] for n in self.constant]
         final = b.loop(state, constants, partial(_is_below, self.trips), self.block)
+        final[0].operands[0].attrs["made_for"] = "blocks"
         for n, value in zip(self.carried, final[1:], strict=True):
             results[n] = value
         for n in self.phases.counters:
