@@ -1,5 +1,7 @@
 """However a sparse step is spelt, it is right and does work of its own size."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from spellings import DENSE, SPARSE, WIDTH, open_loop, scaled_in_a_loop
 from support import hlo_of
 
 import insitu
+from insitu.hlo import parse
+from insitu.reference import interpret
 
 ROWS = 2048
 rng = np.random.default_rng(0)
@@ -96,3 +100,37 @@ def test_gradient_of_a_loop_that_reads_its_whole_history_keeps_one_version():
     gradient, x = jax.grad(loss), TABLE[:500, 0]
     np.testing.assert_allclose(insitu.jit(gradient)(x), jax.jit(gradient)(x), 1e-4, 1e-5)
     assert insitu.explain(gradient, x).temp_bytes < 20 * x.nbytes
+
+
+def row_of_sum(place):
+    return lambda x, i, j: lax.dynamic_slice_in_dim(x + x, place(i, j), 1)
+
+
+def rows_of_sum(places):
+    return lambda x, i, j: (x + x)[places(jnp.arange(3, dtype=i.dtype), i, j)]
+
+
+WIDE_INDICES = {
+    "read of a sum": row_of_sum(lambda i, _: i),
+    "read at the lesser": row_of_sum(lax.min),
+    "read at a hash": row_of_sum(lambda i, _: abs(i) & 63),
+    "read at a choice": row_of_sum(lambda i, j: (i > j) * np.int32(9)),
+    "read at a quotient": row_of_sum(lambda i, _: lax.div(i, i.dtype.type(3))),
+    "read at quotients": rows_of_sum(lambda n, i, _: lax.div(n + i, i.dtype.type(3))),
+    "read at limits": rows_of_sum(lambda n, i, j: lax.clamp(i, n, j)),
+    "mask": lambda x, i, _: jnp.where(jnp.arange(ROWS, dtype=i.dtype)[:, None] + 2 == i, 0, x),
+    "flipped write": lambda x, i, _: lax.dynamic_update_slice_in_dim(x[::-1], x[:2], i, 0)[::-1],
+}
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+@pytest.mark.parametrize("name", WIDE_INDICES)
+def test_indices_at_the_ends_of_64_bits(name, dtype):
+    ends = np.array([0, 5, 2**62, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 2, 2**64 - 1], np.uint64)
+    donated = () if name.startswith("read") else 0
+    with jax.enable_x64():
+        hlo = hlo_of(WIDE_INDICES[name], TABLE, dtype(0), dtype(0), donate_argnums=donated)
+    executable, module = insitu.compile(hlo), parse(hlo)
+    for pair in itertools.product(ends.astype(dtype), repeat=2):
+        want = interpret(module, TABLE, *pair)
+        np.testing.assert_array_equal(executable(TABLE.copy(), *pair), want)

@@ -236,7 +236,7 @@ def _product(x: Expr, y: Expr) -> Expr | None:
 
 def _truncated(x: Expr, y: Expr) -> Expr | None:
     divisor = y.number or 0
-    return select(holds(x), x // divisor, -(-x // divisor)) if divisor > 0 else None
+    return select(holds(x), x // divisor, -(-x // divisor)) if 0 < divisor < 2**47 else None
 
 
 def _shifted(x: Expr, y: Expr, by: Callable[[Expr, int], Expr]) -> Expr | None:

@@ -164,7 +164,8 @@ def quotient(x: Expr, divisor: int) -> Expr:
     rest = x - whole * divisor
     if list(rest.terms.values()) == [1] and (inner := next(iter(rest.terms))).build is quotient:
         dividend, first = inner.args
-        return whole + quotient(dividend + rest.offset * first, first * divisor)
+        if dividend.count < 2**47:  # Long division of a wider one needs a small divisor.
+            return whole + quotient(dividend + rest.offset * first, first * divisor)
     for common in {math.gcd(k, divisor) for k in rest.terms.values()} - {1}:
         if (coarse := rest // common).size <= rest.size:
             if not any(a.build is quotient and a not in rest.terms for a in coarse.terms):

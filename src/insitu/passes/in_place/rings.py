@@ -111,9 +111,8 @@ def _shift(base: Expr, array: Instruction, axis: int) -> Expr | None:
     if base.build is not a.load or base.args[0] is not array:
         return None
     gap, stride = base.args[1] - a.flattened(a.any_index(dims), dims), row_major_strides(dims)[axis]
-    shift = gap // stride % dims[axis]
-    is_along = (gap % stride).number == 0 and along not in shift.variables
-    return shift if is_along and not a.is_indexed(shift) else None
+    shift, is_along = gap // stride % dims[axis], (gap % stride).number == 0
+    return shift if is_along and along not in shift.variables and not a.is_indexed(shift) else None
 
 
 def _may_be_queue(b: Editor, old: Instruction, new: Instruction) -> bool:

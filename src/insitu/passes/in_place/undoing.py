@@ -46,6 +46,7 @@ def read_undone(b: Editor, users: Iterable[Instruction], chain: list[Instruction
     undone = {chain[0]: chain[0]}
     for step, before in pairwise(chain[: oldest + 1]):
         undone[before] = written(b, undone[step], undoing(b, step))
+    late = [(y, x) for y, x in late if not b.depends(undone[without_reshapes(x)], y)]
     for user, x in late:
         b.substitute([user], {x: b.reshape(undone[without_reshapes(x)], x.shape.dims)})
     return bool(late)
