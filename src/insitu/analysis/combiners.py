@@ -18,6 +18,11 @@ def plain_opcode(combiner: Computation) -> str | None:
     return root.opcode if is_plain else None
 
 
+def overwrites(combine: Computation) -> bool:
+    """Whether the new element replaces the old."""
+    return combine.root is combine.parameters[1]
+
+
 def identity_of(combiner: Computation) -> Any:
     """The number that leaves any other as it is, or None if that is not known."""
     return neutral_number(plain_opcode(combiner), combiner.root.shape.dtype)

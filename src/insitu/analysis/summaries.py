@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from insitu.analysis.combiners import identity_of
+from insitu.analysis.combiners import identity_of, overwrites
 from insitu.analysis.elements import Operation, constant, element_of, is_zero, rounded, value_of
 from insitu.analysis.ranges import wrapped_index
 from insitu.analysis.registers import is_large
@@ -339,11 +339,7 @@ def _combined(
         return start
     if not reads or any(read.over for read in reads):
         return None
-    if (
-        inst.opcode == "scatter"
-        and reads[0].operand
-        and inst.called[0].root is not inst.called[0].parameters[1]
-    ):
+    if inst.opcode == "scatter" and reads[0].operand and not overwrites(inst.called[0]):
         return None
     pieces = list(zip(reads, given, strict=True))[-2::-1]
     return reduce(lambda rest, piece: _chosen(piece[0].when, piece[1], rest), pieces, given[-1])

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from insitu.analysis.combiners import identity_of, plain_opcode
+from insitu.analysis.combiners import identity_of, overwrites, plain_opcode
 from insitu.analysis.loops import control_of, result_bodies, trip_count, usual_bodies
 from insitu.analysis.registers import is_large, written_parts
 from insitu.analysis.subsets import FRACTION
@@ -25,7 +25,7 @@ def is_few(elements: float, whole: Shape) -> bool:
 def way_of(scatter: Instruction) -> str | None:
     """SET, or the one opcode that combines the old and the new."""
     combine = scatter.attrs["to_apply"]
-    if combine.root is combine.parameters[1]:
+    if overwrites(combine):
         return SET
     return None if identity_of(combine) is None else plain_opcode(combine)
 

@@ -41,9 +41,7 @@ MAX_REFINED_GAIN, LINES_WORTH_DOUBLE = 3, 1000
 CHEAP_BODY, MIN_CHAIN, HUGE_BODY = 4, 24, 300  # in cycles for each vector
 MIN_HOT_CYCLES = 125_000
 MAX_CHAINS_OF_ITS_OWN = 5
-Peels = dict[
-    int, list[int]
-]  # for some loops, the iterations at which a new copy of the body starts
+Peels = dict[int, list[int]]  # for some loops, the iterations at which a new copy starts
 
 
 class FusionArguments:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from insitu.analysis.combiners import overwrites
 from insitu.codegen.elemental import Elements
 from insitu.codegen.elementwise import apply_scalar_code
 from insitu.codegen.function import Values
@@ -36,16 +37,11 @@ def scatter_task(thunk: OperationThunk) -> Task:
         return loop_task(thunk, cost)
     ordered = tuple(axis for axis in w.batch_axes + w.window_axes if axis not in free)
     steps, name = math.prod(dims[axis] for axis in ordered), f"scatter {thunk.instruction.name}"
-    combine = root.attrs["to_apply"]
-    limit = MAX_ORDERED_OVERWRITES if _overwrites(combine) else MAX_ORDERED_UPDATES
+    limit = MAX_ORDERED_OVERWRITES if overwrites(root.attrs["to_apply"]) else MAX_ORDERED_UPDATES
     if steps > limit and not root.shape.is_tuple and not root.attrs.get("in_order"):
         return Task(name, thunk.own_uses(), partial(_atomically, thunk), math.prod(dims), 2 * cost)
     emit, threads = partial(_in_order, thunk, free, ordered), math.prod(dims) // steps
     return Task(name, thunk.own_uses(), emit, threads, steps * (cost + LOAD_LATENCY / 4))
-
-
-def _overwrites(combine: Computation) -> bool:
-    return combine.root is combine.parameters[1]
 
 
 def _in_order(thunk: OperationThunk, free: Dims, ordered: Dims, team: Team) -> None:
@@ -94,7 +90,7 @@ def _combine(scatter: Instruction, target: Memory, place: Affine, update: Value)
         f.emit(f"atomicrmw {operation} {address}, {update} {_ORDERING}", update.dtype)
 
     by_swaps = partial(_compare_and_swap, combine, address, update)
-    if _overwrites(combine):
+    if overwrites(combine):
         f.do(f"store atomic {_bits(update)}, {address} {_ORDERING}, align {update.dtype.bytes}")
     elif operation and update.dtype is F32:
         is_tiny = (update < _LEAST_UNFLUSHED) & (update > -_LEAST_UNFLUSHED)

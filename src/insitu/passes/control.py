@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
 from insitu.analysis.loops import passed_operands, state_size
 from insitu.hlo import Builder, Computation, Instruction
+from insitu.hlo.builder import Values
 from insitu.hlo.ir import in_order
 from insitu.hlo.shape import tuple_shape
 from insitu.passes.editor import Editor
-
-Values = Sequence[Instruction]
 
 
 def choose(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from insitu.analysis.loops import has_bodies, passed_operands, result_bodies, state_size
+from insitu.analysis.loops import control_of, has_bodies, passed_operands, result_bodies, state_size
 from insitu.hlo import Computation, Instruction, Module
 from insitu.hlo.ops import has_effect
 from insitu.hlo.shape import tuple_shape
@@ -49,7 +49,7 @@ class _Liveness:
                 self.need_result(caller, number)
         else:
             self.pending += inst.operands
-            if inst.opcode == "get-tuple-element" and has_bodies(inst.operands[0]):
+            if control_of(inst):
                 self.need_result(inst.operands[0], inst.attrs["index"])
 
     def need_result(self, inst: Instruction, index: int) -> None:

@@ -24,13 +24,18 @@ def nested(thunks: Sequence[Thunk], around: Nesting = ()) -> Iterator[tuple[Thun
             yield from nested(sequence, inside)
 
 
+def runs_in(around: Nesting) -> int | None:
+    """The most steps that these loops take together, if that is known."""
+    count: int | None = 1
+    for trips in (trip_count(inst) for inst in around if inst.opcode == "loop"):
+        count = None if count is None or trips is None else count * trips
+    return count
+
+
 def frequency_in(around: Nesting, in_fallback: bool = False) -> Frequency:
     loops = [inst for inst in around if inst.opcode == "loop"]
-    count: int | None = 1
-    for trips in map(trip_count, loops):
-        count = None if count is None or trips is None else count * trips
     places = tuple(line_of(loop, "").place or f"%{loop.name}" for loop in loops)
-    return Frequency(places, count, len(loops) < len(around), in_fallback)
+    return Frequency(places, runs_in(around), len(loops) < len(around), in_fallback)
 
 
 def line_of(inst: Instruction, event: str) -> Line:

@@ -12,7 +12,7 @@ from insitu.analysis.subsets import FRACTION
 from insitu.hlo import Computation, Instruction, Kind, Shape, kind_of
 from insitu.hlo.ops import READS, UPDATES
 from insitu.report.facts import Work
-from insitu.report.places import Nesting, frequency_in, line_of
+from insitu.report.places import Nesting, frequency_in, line_of, runs_in
 from insitu.runtime.program import Program
 
 MIN_ELEMENTS = 512  # of an array that counts as large
@@ -144,7 +144,7 @@ def _touched(loop: Instruction, array: Shape, opcodes: Collection[str]) -> int:
     for step, around in _steps(loop.attrs["body"], (loop,)):
         for x in _made_whole(step.called[0]) if step.opcode == "fusion" else [step]:
             if x.opcode in opcodes and x.operands[0].shape.size == array.size:
-                count, runs = _visited(x)[0][1], frequency_in(around).count or 0
+                count, runs = _visited(x)[0][1], runs_in(around) or 0
                 total += count * runs if FRACTION * count < array.size else 0
     return total
 

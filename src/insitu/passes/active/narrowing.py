@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from insitu.analysis.axes import axis_in_result
 from insitu.analysis.combiners import plain_opcode
-from insitu.analysis.loops import has_bodies, passed_operands, result_bodies, state_size
+from insitu.analysis.loops import control_of, has_bodies, passed_operands, result_bodies, state_size
 from insitu.hlo import Computation, Instruction, Shape
 from insitu.hlo.attributes import Range
 from insitu.hlo.ir import with_callees
@@ -87,7 +87,7 @@ class Members:
 
     def _visit(self, inst: Instruction) -> None:
         axis = self.axes[inst]
-        if inst.opcode == "get-tuple-element" and has_bodies(inst.operands[0]):
+        if control_of(inst):
             self._need(inst.operands[0], None)
             self._need_result(inst.operands[0], inst.attrs["index"], axis)
         elif has_bodies(inst):
